@@ -1,0 +1,1 @@
+"""Fit a costly simulator to many measurements with few calls."""

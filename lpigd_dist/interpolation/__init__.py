@@ -1,0 +1,1 @@
+"""Rows in, nodes and weights out. NumPy and SciPy only."""

@@ -1,0 +1,1 @@
+"""The job file, the data table and the validated job."""

@@ -1,0 +1,51 @@
+"""The one interface between an oracle and the workers that call it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+from lpigd_dist.calls import Calls, Replies
+
+Evaluate = Callable[[Calls], Replies]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The names of what goes into a call and comes out, in the job's order."""
+
+    kind: Literal["simulator", "gradient"]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]  # empty for a gradient oracle
+    parameters: tuple[str, ...]
+    along: tuple[str, ...] = ()  # trajectories: the `along` column, then the signals
+    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def width(self) -> int:
+        """Numbers in one line of a reply."""
+        return len(self.outputs if self.kind == "simulator" else self.parameters)
+
+
+class Oracle(Protocol):
+    """A recipe that cloudpickle carries to each worker."""
+
+    @property
+    def signature(self) -> Signature: ...
+
+    @property
+    def formats(self) -> Mapping[str, str]:
+        """Format specs of the parameters that the oracle sees rounded."""
+
+    def fingerprint(self) -> str:
+        """Changes whenever the oracle's answers may."""
+
+    def files(self) -> tuple[Path | None, tuple[Path, ...]]:
+        """A folder, and the files below it that a worker without our disk needs."""
+
+    def open(self, folder: Path | None = None) -> AbstractContextManager[Evaluate]:
+        """Set up once in a worker, reading `files` from `folder` if they were shipped there.
+
+        A failed set-up raises JobError or OracleError. `Evaluate` reports failures in its replies and never raises.
+        """

@@ -1,0 +1,1 @@
+"""Journal, result, progress and report."""

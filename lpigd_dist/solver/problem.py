@@ -1,0 +1,95 @@
+"""What the solver is given, already validated, and what it gives back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from lpigd_dist.calls import Array, Indices
+
+
+@dataclass(frozen=True)
+class Prior:
+    mean: float  # natural units
+    sd: float  # in natural logarithms for a log parameter
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    start: float
+    min: float = -np.inf
+    max: float = np.inf
+    log: bool = False
+    fixed: bool = False
+    prior: Prior | None = None
+    format: str | None = None  # the oracle sees float(format(value, this)), as in a fixed-width template
+
+
+@dataclass(frozen=True)
+class Problem:
+    """n rows, d inputs, q outputs. Without `y` the oracle is a gradient oracle."""
+
+    x: Array  # (n, d), finite; d may be 0 for trajectories
+    parameters: tuple[Parameter, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...] = ()
+    y: Array | None = None  # (n, q); NaN where an output was not measured
+    sigma: Array | None = None  # (n, q) or (1, q), positive
+    absolute_sigma: bool = False
+    transform: tuple[Literal["none", "log"], ...] = ()  # for each output, or empty
+    categorical: tuple[int, ...] = ()  # columns of x that hold a category's index
+    group: Indices | None = None  # (n,), codes from 0
+    along: Array | None = None  # (n, 1 + signals), in the file's order
+    row_numbers: Indices | None = None  # (n,), what messages call each row: its line in the file
+
+
+@dataclass(frozen=True)
+class Method:
+    """The job's [method] table. None means: choose from measurements."""
+
+    tolerance: float = 0.1
+    loss: Literal["squared", "huber", "poisson", "bernoulli"] = "squared"
+    nodes: Literal["adaptive", "grid", "all"] = "adaptive"
+    optimizer: Literal["auto", "gauss-newton", "lbfgs", "nesterov", "gd", "sgd", "minibatch", "svrg"] = "auto"
+    max_calls: int | None = None
+    seed: int = 0
+    starts: int = 1  # beyond the first, drawn within the bounds
+    points: int | None = None
+    degree: int | None = None
+    bandwidth: float | None = None
+    kernel: str = "box"
+    step: float | None = None
+    iterations: int | None = None
+    epsilon: float | None = None
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """An accepted theta, and how the fit stands there."""
+
+    theta: Array  # (p,), natural units, fixed parameters included
+    loss: float | None  # None for a gradient oracle
+    error_estimate: float | None  # in the tolerance's unit
+    nodes: int
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The best answer so far. A number that does not exist is NaN."""
+
+    status: Literal["converged", "budget", "stalled", "running"]  # budget: `iterations` ran out
+    message: str
+    theta: Array  # (p,)
+    stderr: Array  # (p,); NaN for a fixed, bound or unidentified parameter
+    stderr_robust: Array  # (p,)
+    covariance: Array | None  # (p, p), natural units
+    at_bound: tuple[str, ...]
+    unidentified: tuple[str, ...]
+    loss: float | None
+    rmse: Mapping[str, float]  # in each output's own unit
+    error_estimate: float | None
+    nodes: Array  # (nodes, d)
+    fitted: Array | None  # (n, q) at theta, from the interpolant
+    warnings: tuple[str, ...] = ()

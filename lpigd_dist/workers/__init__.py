@@ -1,0 +1,1 @@
+"""Where calls run, and the one scheduler above every backend."""
