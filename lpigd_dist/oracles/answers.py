@@ -1,0 +1,169 @@
+"""Turns what an oracle returns into checked replies, for every kind of oracle."""
+
+import reprlib
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
+from lpigd_dist.oracles.protocol import Signature
+
+# (x, theta, along or None) -> values, or the pair (values, jacobian). It raises CallFailed and nothing else.
+Call = Callable[[Array, Array, Array | None], object]
+
+# A batch gives back what it has after this many seconds, so that finished calls reach the journal soon.
+BATCH_SECONDS = 1.0
+
+
+class CallFailed(Exception):
+    """One call has no value."""
+
+    def __init__(self, kind: Literal["error", "invalid", "busy"], message: str) -> None:
+        super().__init__(message)
+        self.failure = Failure(kind, message)
+
+
+def answer_each(call: Call, signature: Signature, calls: Calls) -> Replies:
+    """Make the calls one at a time, each on its own copies of the arrays."""
+    sheet = _Sheet(signature, calls)
+    offsets = calls.offsets.tolist()
+    deadline = time.monotonic() + BATCH_SECONDS
+    for i, (x, index) in enumerate(zip(calls.x, calls.theta_index.tolist(), strict=True)):
+        theta = calls.thetas[index].copy()
+        try:
+            if calls.along is None:
+                sheet.write(i, (), call(x.copy(), theta, None))
+            else:
+                along = calls.along[i]
+                sheet.write(slice(offsets[i], offsets[i + 1]), (len(along),), call(x.copy(), theta, along.copy()))
+        except CallFailed as error:
+            sheet.failures[i] = error.failure
+        if time.monotonic() > deadline:
+            sheet.failures.update(dict.fromkeys(range(i + 1, len(calls)), Failure("skipped", "")))
+            break
+    return sheet.replies()
+
+
+def answer_blocks(call: Call, signature: Signature, calls: Calls) -> Replies:
+    """Make the calls that share a theta together, as one (k, d) block of x."""
+    sheet = _Sheet(signature, calls)
+    for index, theta in enumerate(calls.thetas):
+        block = np.flatnonzero(calls.theta_index == index)
+        try:
+            if len(block):
+                sheet.write(block, block.shape, call(calls.x[block], theta.copy(), None))
+        except CallFailed as error:
+            sheet.failures.update(dict.fromkeys(block.tolist(), error.failure))
+    return sheet.replies()
+
+
+class _Sheet:
+    """The replies to one batch, as they are filled in."""
+
+    def __init__(self, signature: Signature, calls: Calls) -> None:
+        self.signature = signature
+        self.width = signature.width
+        self.offsets = calls.offsets
+        self.values = np.zeros((self.offsets[-1], self.width))
+        self.jacobians: Array | None = None
+        self.failures: dict[int, Failure] = {}
+
+    def write(self, lines: int | slice | Indices, block: tuple[int, ...], result: object) -> None:
+        """Store one result. `block` is () for a single line and (k,) for a trajectory or a block of x."""
+        if isinstance(result, float) and self.width == 1 and not block:
+            self.values[lines, 0] = result
+            return
+        if isinstance(result, tuple):
+            if self._is_pair(result, block):
+                result, jacobian = result
+                self._write_jacobian(lines, block, jacobian)
+            elif block and len(result) == self.width and all(_shape(column) == block for column in result):
+                result = np.column_stack(result)
+        self.values[lines] = self._shaped(result, (*block, self.width), "values")
+
+    def _is_pair(self, result: tuple[object, ...], block: tuple[int, ...]) -> bool:
+        """Whether this is (values, jacobian), and not two outputs or two steps of a trajectory."""
+        if len(result) != 2 or self.signature.kind != "simulator":
+            return False
+        first, second = map(_shape, result)
+        if first != second:
+            return len(second) > len(first) and np.prod(first) == np.prod((*block, self.width))
+        return self.width == len(self.signature.parameters) == 1 and first == block
+
+    def _write_jacobian(self, lines: int | slice | Indices, block: tuple[int, ...], jacobian: object) -> None:
+        p = len(self.signature.parameters)
+        checked = self._shaped(jacobian, (*block, self.width, p), "a Jacobian")
+        if self.jacobians is None:
+            self.jacobians = np.full((*self.values.shape, p), np.nan)
+        self.jacobians[lines] = checked
+
+    def _shaped(self, result: object, shape: tuple[int, ...], what: str) -> Array:
+        array = _real(result)
+        if array.shape == shape:
+            return array
+        # Axes of length one may be left out or added, since no order of the numbers is in doubt.
+        if array.squeeze().shape == tuple(length for length in shape if length != 1):
+            return array.reshape(shape)
+        raise CallFailed(
+            "invalid",
+            f"The oracle returned {what} of shape {array.shape}, but the job needs {self._need(shape, what)}.",
+        )
+
+    def _need(self, shape: tuple[int, ...], what: str) -> str:
+        signature = self.signature
+        if what != "values":
+            return f"shape {shape}: a row for each output and a column for each parameter, fixed ones included"
+        noun = "output" if signature.kind == "simulator" else "parameter"
+        each = f"one number for each {noun} ({reprlib.repr(list(self._names()))[1:-1]})"
+        return f"shape {shape}: {each}" + (f", in each of {shape[0]} rows" if len(shape) > 1 else "")
+
+    def _names(self) -> tuple[str, ...]:
+        return self.signature.outputs if self.signature.kind == "simulator" else self.signature.parameters
+
+    def replies(self) -> Replies:
+        """Fail the calls that are not finite, and blank every failed call's lines."""
+        finite = np.isfinite(self.values).all(axis=1)
+        if self.jacobians is not None:
+            finite &= np.isfinite(self.jacobians).all(axis=(1, 2))
+        for line in np.flatnonzero(~finite).tolist():
+            call = int(np.searchsorted(self.offsets, line, side="right")) - 1
+            if call not in self.failures:
+                self.failures[call] = Failure("invalid", self._not_finite(call, line))
+        for call in self.failures:
+            self.values[self.offsets[call] : self.offsets[call + 1]] = np.nan
+        return Replies(self.values, self.jacobians, self.failures)
+
+    def _not_finite(self, call: int, line: int) -> str:
+        bad = np.flatnonzero(~np.isfinite(self.values[line]))
+        if not len(bad):
+            return "The oracle's Jacobian is not finite, or is missing although other calls returned one."
+        value = self.values[line, bad[0]]
+        step = f" at step {line - self.offsets[call] + 1} of the trajectory" if self.signature.along else ""
+        shown = "NaN" if np.isnan(value) else value
+        return f"The oracle returned {shown} for {self._names()[bad[0]]!r}{step}; every value must be finite."
+
+
+def _shape(result: Any) -> tuple[int, ...]:
+    return () if isinstance(result, float) else _real(result).shape
+
+
+def _real(result: Any) -> Array:
+    """The result as real numbers, of any shape."""
+    if type(result) is np.ndarray and result.dtype.kind == "f":
+        return result
+    if result is None:
+        raise CallFailed("invalid", "The oracle returned None. Is a `return` missing?")
+    try:
+        array = np.asanyarray(result)
+        if array.dtype.kind in "fiubO":
+            return np.asarray(np.ma.filled(array.astype(float), np.nan) if np.ma.isMA(array) else array, dtype=float)
+    except Exception as error:  # a foreign array type may raise anything
+        raise CallFailed(
+            "invalid", f"The oracle returned {reprlib.repr(result)}, which is not numbers: {error}"
+        ) from None
+    wrong = "complex" if array.dtype.kind == "c" else "not numbers"
+    raise CallFailed(
+        "invalid", f"The oracle returned {reprlib.repr(result)}, which is {wrong}; it must be real numbers."
+    )
