@@ -8,10 +8,7 @@ import numpy as np
 
 from lpigd_dist.calls import Array
 from lpigd_dist.interpolation.grid import KERNELS
-
-
-def multi_indices(d: int, l: int) -> list[tuple[int, ...]]:
-    return [s for s in itertools.product(range(l + 1), repeat=d) if sum(s) <= l]
+from lpigd_dist.theory import multi_indices
 
 
 def literal_grid(m: int, d: int) -> Array:
@@ -21,7 +18,7 @@ def literal_grid(m: int, d: int) -> Array:
 def literal_systems(x: Array, m: int, l: int, h: float, kernel: str) -> Iterator[tuple[Array, Array, np.ndarray]]:
     """For each row: B(x), the columns (mh)^-d U(u) prod K(u_j), and which nodes they belong to."""
     d = x.shape[1]
-    nodes, s = literal_grid(m, d), np.array(multi_indices(d, l))
+    nodes, s = literal_grid(m, d), multi_indices(d, l)
     factorials = np.array([math.prod(map(math.factorial, index)) for index in s])
     for row in x:
         u = (nodes - row) / h

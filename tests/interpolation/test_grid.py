@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from lpigd_dist.bench.paper_formula import literal_grid, literal_weights, multi_indices
+from lpigd_dist.bench.paper_formula import literal_grid, literal_weights
 from lpigd_dist.errors import JobError
 from lpigd_dist.interpolation.grid import KERNELS, grid_weights
+from lpigd_dist.theory import multi_indices
 
 
 @st.composite
@@ -36,7 +37,7 @@ def test_polynomials_are_reproduced_on_the_whole_cube(grid, seed):
     x = np.random.default_rng(seed).random((200, d))
     x[0], x[1] = 0, 1
     nodes, weights = grid_weights(x, *options)
-    powers = np.array(multi_indices(d, options[1]))
+    powers = multi_indices(d, options[1])
     np.testing.assert_allclose(weights @ (nodes[:, None] ** powers).prod(2), (x[:, None] ** powers).prod(2), atol=1e-10)
 
 
