@@ -1,0 +1,121 @@
+"""One round's calls: which wait, which are settled, and which deserve another attempt."""
+
+from collections import Counter, deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from lpigd_dist.calls import Calls, Failure, Indices, Replies
+from lpigd_dist.errors import WorkerError
+from lpigd_dist.workers.gather import Gather, failed_replies
+
+# Attempts before a failure lasts. A timeout is the dearest, and a wrong value the least likely to mend.
+ATTEMPTS = {"error": 3, "crash": 3, "invalid": 2, "timeout": 2}
+# Once a retry has mended a kind of failure, it is a flaky one: at a rate of 20%, 1 call in 400,000 fails so often.
+FLAKY_ATTEMPTS = 8
+# Losses that were not the call's fault, after which the machines are plainly unusable.
+LOSSES = 50
+
+SKIPPED = Failure("skipped", "not run, because another call of the round failed")
+
+
+@dataclass(frozen=True)
+class Waiting:
+    indices: Indices
+    singly: bool = False
+    avoid: str | None = None  # a worker that may itself be the fault
+
+
+class Backlog:
+    """`flaky` is the set of failure kinds that a retry has mended. It outlives the round, and is added to."""
+
+    def __init__(self, calls: Calls, columns: int, flaky: set[str]) -> None:
+        self.calls = calls
+        self.unsettled = self.waiting = len(calls)
+        self._columns = columns
+        self._flaky = flaky
+        self._queue = deque([Waiting(np.arange(len(calls)))])
+        self._settled = np.zeros(len(calls), dtype=bool)
+        self._gather = Gather(calls, columns)
+        self._failures: dict[int, list[Failure]] = {}
+        self._losses: Counter[int] = Counter()
+        self._useless = False
+
+    @property
+    def over(self) -> bool:
+        return self._useless or not self.unsettled
+
+    def take(self, worker: str, size: int, alone: bool) -> Indices | None:
+        """Up to `size` waiting calls, retries first. `alone` says that there is no other worker."""
+        for place, entry in enumerate(self._queue):
+            if alone or entry.avoid != worker:
+                size = 1 if entry.singly else size
+                if size < len(entry.indices):
+                    self._queue[place] = Waiting(entry.indices[size:], entry.singly, entry.avoid)
+                else:
+                    del self._queue[place]
+                self.waiting -= min(size, len(entry.indices))
+                return entry.indices[:size]
+        return None
+
+    def lose(self, indices: Indices, reason: str) -> None:
+        """Queue calls again that were lost through no fault of theirs."""
+        self._losses.update(indices.tolist())
+        if self._losses[int(indices[0])] >= LOSSES:
+            raise WorkerError(f"one call lost its worker {LOSSES} times, last because {reason}. Check the machines.")
+        self._requeue(Waiting(indices))
+
+    def receive(self, worker: str, indices: Indices, replies: Replies) -> Indices:
+        """Settle a batch's values and lasting failures, queue the rest again, and return the settled positions."""
+        final = np.ones(len(indices), dtype=bool)
+        retries: dict[tuple[bool, str | None], list[int]] = {}
+        for position, failure in replies.failures.items():
+            retry = self._retry(worker, int(indices[position]), failure, batched=len(indices) > 1)
+            if retry is None:
+                self._useless |= self.calls.needs_all
+            else:
+                final[position] = False
+                retries.setdefault(retry, []).append(position)
+        for (singly, avoid), positions in retries.items():
+            self._requeue(Waiting(indices[positions], singly, avoid))
+        if self._failures:
+            self._note_mended(indices, replies)
+        return np.flatnonzero(final)
+
+    def settle(self, indices: Indices, replies: Replies) -> None:
+        self._gather.put(indices, replies)
+        self._settled[indices] = True
+        self.unsettled -= len(indices)
+
+    def replies(self) -> Replies:
+        if self.unsettled:
+            skipped = np.flatnonzero(~self._settled)
+            self._gather.put(skipped, failed_replies(self.calls.take(skipped), self._columns, SKIPPED))
+        return self._gather.replies()
+
+    def _retry(self, worker: str, call: int, failure: Failure, batched: bool) -> tuple[bool, str | None] | None:
+        """Whether to retry singly and which worker to avoid, or None if the failure lasts."""
+        if failure.kind in ("busy", "skipped"):
+            return False, None
+        killed = failure.kind in ("crash", "timeout")
+        if killed and batched:
+            return True, None  # any call of the batch may be the culprit
+        history = self._failures.setdefault(call, [])
+        history.append(failure)
+        left = (FLAKY_ATTEMPTS if failure.kind in self._flaky else ATTEMPTS[failure.kind]) - len(history)
+        if left <= 0:
+            self._flaky.discard(failure.kind)
+            return None
+        # Singly, since one row can fail a whole vectorized block.
+        return True, worker if left == 1 and not killed else None
+
+    def _note_mended(self, indices: Indices, replies: Replies) -> None:
+        for position, call in enumerate(indices.tolist()):
+            if call in self._failures and position not in replies.failures:
+                # Timeouts stay too dear to try often.
+                history = self._failures.pop(call)
+                self._flaky.update(f.kind for f in history if f.kind != "timeout")
+
+    def _requeue(self, entry: Waiting) -> None:
+        self._queue.appendleft(entry)
+        self.waiting += len(entry.indices)

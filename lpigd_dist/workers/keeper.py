@@ -1,0 +1,85 @@
+"""A worker's parent, which lets nothing below it outlive the worker or its owner.
+
+Run as `python keeper.py LIFELINE CHANNEL SHIELDED COMMAND...`, in a session of its own. It is a separate process
+because an oracle may hold the GIL or corrupt its own, and a parent because Linux can then hand it every orphan,
+also those that called setsid. It imports nothing of the package, so it starts in milliseconds.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import sys
+
+PR_SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
+# A fork of the owner keeps the lifeline open, so the owner is also looked for this often.
+WATCH_SECONDS = 1.0
+
+
+def keep(lifeline: int, channel: int, command: list[str]) -> None:
+    """Run the command until it ends or the lifeline closes, and write its exit code to the lifeline."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signals, alarm = os.pipe()
+    os.set_blocking(alarm, False)
+    signal.set_wakeup_fd(alarm)
+    # A signal to the whole job must not stop the cleaning up. The worker inherits no handler.
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    owner = os.getppid()
+    os.set_inheritable(lifeline, False)
+    worker = os.posix_spawn(command[0], command, os.environ)
+    os.close(channel)
+    while os.getppid() == owner:
+        ready, _, _ = select.select([lifeline, signals], [], [], WATCH_SECONDS)
+        if lifeline in ready:
+            return
+        if ready:
+            os.read(signals, 4096)
+        if (code := reap(worker)) is not None:
+            os.write(lifeline, str(code).encode())
+            return
+
+
+def reap(worker: int) -> int | None:
+    """Collect the children that have ended, and return the worker's exit code if it is among them."""
+    while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        if ended[0] == worker:
+            return os.waitstatus_to_exitcode(ended[1])
+    return None
+
+
+def kill_tree() -> None:
+    """Kill every descendant. One that forks meanwhile leaves its children to us, for the next pass."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+            import psutil  # a worker that ended in good order never pays for this import
+
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            os.wait()
+
+
+def main() -> None:
+    lifeline, channel, shielded = map(int, sys.argv[1:4])
+    if shielded and os.fork():
+        # Ray kills a dying actor's direct children: this one is there to take the blow.
+        os.close(lifeline)
+        os.close(channel)
+        os.wait()
+        return
+    try:
+        with contextlib.suppress(BrokenPipeError):
+            keep(lifeline, channel, sys.argv[4:])
+    finally:
+        kill_tree()
+    # Without a subreaper, as on macOS, orphans can be reached only through the group.
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

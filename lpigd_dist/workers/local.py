@@ -1,0 +1,155 @@
+"""The local backend: worker processes on this machine."""
+
+import contextlib
+import logging
+import selectors
+import socket
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from lpigd_dist.calls import Calls
+from lpigd_dist.errors import JobError, LpigdError, OracleError, WorkerError
+from lpigd_dist.interpolation.shards import InCoordinator
+from lpigd_dist.oracles.protocol import Oracle
+from lpigd_dist.workers.machine import gpu_shares, workers_that_fit
+from lpigd_dist.workers.process import CLOSE_SECONDS, Crashed, WorkerProcess, pack
+from lpigd_dist.workers.protocol import Died, Finished, RunSettings
+
+# Set-ups in a row that may fail before a worker is given up: one can be bad luck, such as a stray kill.
+SET_UP_ATTEMPTS = 3
+
+logger = logging.getLogger(__name__)
+
+
+class LocalBackend:
+    """For one thread, but for `wake`. A worker's replacement keeps its name and its GPUs."""
+
+    shards = InCoordinator()
+
+    def __init__(self, oracle: Oracle, settings: RunSettings, log: Path | None = None) -> None:
+        self._environments = _plan(settings)
+        self._packed = pack(oracle)
+        self._cpus = settings.cpus
+        self._log = log
+        self._processes: dict[str, WorkerProcess] = {}
+        self._busy: set[str] = set()
+        self._failed_set_ups: Counter[str] = Counter()
+        self._has_worked = False
+        self._error: LpigdError = WorkerError("the workers have been closed")
+        self._selector = selectors.DefaultSelector()
+        self._bell, self._bell_push = socket.socketpair()
+        self._bell_push.setblocking(False)
+        self._selector.register(self._bell, selectors.EVENT_READ)
+        try:
+            for name in self._environments:
+                self._spawn(name)
+        except BaseException:
+            self.close()
+            raise
+
+    def width(self) -> int:
+        return len(self._environments)
+
+    def workers(self) -> Sequence[str]:
+        return [name for name, process in self._processes.items() if process.ready]
+
+    def start(self, worker: str, batch: Calls) -> None:
+        self._busy.add(worker)
+        self._processes[worker].send(batch)
+
+    def wait(self, timeout: float) -> Sequence[Finished | Died]:
+        events: list[Finished | Died] = []
+        for key, _ in self._selector.select(timeout if self._processes else 0):
+            if key.data is None:
+                self._bell.recv(4096)
+            elif not self._processes[key.data].ready:
+                self._set_up(key.data)
+            elif event := self._receive(key.data):
+                events.append(event)
+        if not self._processes:
+            raise self._error
+        return events
+
+    def wake(self) -> None:
+        """Make `wait` return, from any thread."""
+        with contextlib.suppress(OSError):  # it is ringing already, or closed
+            self._bell_push.send(b".")
+
+    def cancel(self, worker: str) -> None:
+        if worker in self._busy:
+            self._retire(worker)
+            self._spawn(worker)
+
+    def close(self) -> None:
+        for process in self._processes.values():
+            process.stop()
+        deadline = time.monotonic() + CLOSE_SECONDS
+        while self._processes:
+            self._processes.popitem()[1].close(max(0.0, deadline - time.monotonic()))
+        for resource in (self._selector, self._bell, self._bell_push):
+            resource.close()
+
+    def _spawn(self, name: str) -> None:
+        try:
+            process = WorkerProcess(self._packed, self._cpus, self._log, environment=self._environments[name])
+        except OSError as error:
+            raise WorkerError(f"worker {name} of {self.width()} could not be started: {error}") from None
+        self._processes[name] = process
+        self._selector.register(process, selectors.EVENT_READ, name)
+
+    def _retire(self, name: str) -> None:
+        process = self._processes.pop(name)
+        self._busy.discard(name)
+        self._selector.unregister(process)
+        process.close()
+
+    def _receive(self, name: str) -> Finished | Died | None:
+        try:
+            finished = Finished(name, *self._processes[name].receive())
+        except Crashed as crash:
+            died = Died(name, str(crash)) if name in self._busy else None
+            self._retire(name)
+            self._spawn(name)
+            return died
+        self._busy.remove(name)
+        return finished
+
+    def _set_up(self, name: str) -> None:
+        process = self._processes[name]
+        try:
+            process.advance()
+        except Crashed as crash:
+            where = f" Its last words are in {self._log}." if self._log else ""
+            self._set_up_failed(name, OracleError(f"the oracle's set-up did not finish: {crash}.{where}"), True)
+        except LpigdError as error:
+            self._set_up_failed(name, error, self._has_worked)
+        if process.ready:
+            self._has_worked = True
+            del self._failed_set_ups[name]
+
+    def _set_up_failed(self, name: str, error: LpigdError, may_mend: bool) -> None:
+        self._retire(name)
+        self._error = error
+        self._failed_set_ups[name] += 1
+        if may_mend and self._failed_set_ups[name] < SET_UP_ATTEMPTS:
+            self._spawn(name)
+        elif self._has_worked and self._processes:
+            logger.warning("Going on without worker %s: %s", name, error)
+
+
+def _plan(settings: RunSettings) -> dict[str, dict[str, str]]:
+    """Each worker's name, and what it adds to the environment."""
+    if settings.resources:
+        raise JobError(f'`resources` ({", ".join(settings.resources)}) are Ray\'s. Remove them, or run on "ray".')
+    count = settings.workers or workers_that_fit(settings.cpus)
+    if not settings.gpus:
+        return {f"local-{index + 1}": {} for index in range(count)}
+    shares = gpu_shares(settings.gpus)
+    if settings.workers and count > len(shares):
+        raise JobError(
+            f"{count} workers with gpus = {settings.gpus:g} each do not fit: the GPUs here are enough for "
+            f"{len(shares)}. Lower `workers` or `gpus`."
+        )
+    return {f"local-{index + 1}": {"CUDA_VISIBLE_DEVICES": share} for index, share in enumerate(shares[:count])}

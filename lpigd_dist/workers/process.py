@@ -1,0 +1,187 @@
+"""A worker process, the same under every backend: its threads, prints, secrets and process tree are in hand."""
+
+import contextlib
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from lpigd_dist.calls import Calls, Replies
+from lpigd_dist.errors import JobError, LpigdError, WorkerError
+from lpigd_dist.oracles.protocol import Oracle
+
+SECRETS = ("LPIGD_TOKEN", "RAY_AUTH_TOKEN")
+THREAD_LIMITS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+)
+# Time for an idle worker to undo the oracle's set-up, such as returning a licence.
+CLOSE_SECONDS = 5.0
+# A worker that reads nothing of a large batch for so long is frozen, and must not block its owner.
+SEND_SECONDS = 10
+
+# Unlike multiprocessing's start, this never imports the user's script, which therefore needs no __main__ guard.
+BOOT = "import sys; sys.path[:] = sys.argv[2:]; from lpigd_dist.workers.worker import main; main(int(sys.argv[1]))"
+
+
+class Crashed(WorkerError):
+    """The worker process has died, and its tree with it."""
+
+
+def pack(oracle: Oracle) -> bytes:
+    """The oracle as it travels to a worker, lambdas and closures included."""
+    try:
+        packed: bytes = cloudpickle.dumps(oracle)
+    except Exception as error:
+        raise JobError(
+            f"the oracle cannot be sent to a worker: {error}. Create open files, locks and connections "
+            'inside the function, or run it on "inline".'
+        ) from None
+    return packed
+
+
+class WorkerProcess:
+    """Starts at once. Use `set_up` and `evaluate` to block, or `advance`, `send` and `receive` with a selector.
+
+    The oracle's prints go to `log`, or to our standard error. `folder` holds its shipped files. `shielded` is for an
+    owner whose direct children are killed with it. `environment` is added to ours.
+    """
+
+    def __init__(
+        self,
+        packed: bytes,
+        cpus: float = 1,
+        log: Path | None = None,
+        folder: Path | None = None,
+        shielded: bool = False,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        self.ready = False
+        self._recipe: tuple[bytes, Path | None] | None = packed, folder
+        self._busy = False
+        self._lifeline, their_lifeline = socket.socketpair()
+        channel, their_channel = socket.socketpair()
+        channel.setblocking(True)  # whatever the default timeout of sockets is
+        their_channel.setblocking(True)
+        channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", SEND_SECONDS, 0))
+        self._channel = Connection(channel.detach())
+        with their_lifeline, their_channel, log.open("ab") if log else contextlib.nullcontext(2) as prints:
+            ends = their_lifeline.fileno(), their_channel.fileno()
+            keeper = [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), *map(str, (*ends, +shielded))]
+            self._keeper = subprocess.Popen(
+                [*keeper, sys.executable, "-u", "-c", BOOT, str(ends[1]), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=prints,
+                stderr=prints,
+                pass_fds=ends,
+                env=_environment(cpus) | dict(environment or {}),
+                start_new_session=True,  # a terminal's Ctrl-C is for the owner to handle
+            )
+
+    def fileno(self) -> int:
+        """Readable when `advance` or `receive` would not block."""
+        return self._channel.fileno()
+
+    def advance(self) -> None:
+        """Take the set-up one step towards `ready`. Raises JobError, OracleError or Crashed."""
+        message = self._read()
+        if isinstance(message, LpigdError):
+            raise message
+        self.ready = self._recipe is None
+        if self._recipe:
+            self._write(self._recipe)
+            self._recipe = None
+
+    def set_up(self) -> None:
+        while not self.ready:
+            self.advance()
+
+    def send(self, batch: Calls) -> None:
+        self._busy = True
+        self._write(batch)
+
+    def receive(self) -> tuple[Replies, float]:
+        """The batch's replies and its seconds in the oracle. Raises Crashed."""
+        answer: tuple[Replies, float] = self._read()
+        self._busy = False
+        return answer
+
+    def evaluate(self, batch: Calls) -> tuple[Replies, float]:
+        self.send(batch)
+        return self.receive()
+
+    def kill(self) -> None:
+        """Have the tree killed, without waiting. Any thread may call this."""
+        with contextlib.suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+
+    def stop(self) -> None:
+        """Begin to close, without waiting: an idle worker ends in good order, and any other is killed."""
+        if self._busy or not self.ready:
+            self.kill()
+        self._channel.close()
+
+    def close(self, patience: float = CLOSE_SECONDS) -> None:
+        """Return when the whole tree has gone."""
+        self.stop()
+        self._end(patience)
+
+    def _write(self, message: object) -> None:
+        try:
+            self._channel.send(message)
+        except OSError:
+            self.kill()  # the next read reports the death
+
+    def _read(self) -> Any:
+        try:
+            return self._channel.recv()
+        except (EOFError, OSError):
+            raise Crashed(_death(self._end(CLOSE_SECONDS))) from None
+
+    def _end(self, patience: float) -> int | None:
+        """Wait for the worker to exit, kill what is left, and return its exit code if it came in time."""
+        if self._keeper.returncode is not None:
+            return None
+        code = b""
+        self._lifeline.settimeout(patience)
+        with contextlib.suppress(OSError):
+            code = self._lifeline.recv(16)
+        self.kill()
+        self._lifeline.settimeout(CLOSE_SECONDS)
+        with contextlib.suppress(OSError):
+            while self._lifeline.recv(16):  # it closes when the keeper has done
+                pass
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._keeper.pid, signal.SIGKILL)  # in case the keeper itself was killed or frozen
+        self._keeper.wait()
+        self._lifeline.close()
+        return int(code) if code else None
+
+
+def _environment(cpus: float) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in SECRETS}
+    threads = dict.fromkeys(THREAD_LIMITS, str(max(1, int(cpus))))
+    return inherited | threads | {"GFORTRAN_UNBUFFERED_PRECONNECTED": "y"}  # or a crash loses Fortran's last words
+
+
+def _death(code: int | None) -> str:
+    if code is None:
+        return "its worker process was killed"
+    if code >= 0:
+        return f"its worker process exited with status {code}"
+    hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+    name = {member.value: member.name for member in signal.Signals}.get(-code, f"signal {-code}")
+    return f"its worker process was killed by {name} ({signal.strsignal(-code)}){hint}"
