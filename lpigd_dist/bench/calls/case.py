@@ -1,0 +1,137 @@
+"""A benchmark problem, the one call counter, and a fit by our solver without workers."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
+from lpigd_dist.solver.problem import Method, Problem, Solution
+
+Block = Callable[[Array, Array], Array]  # x (k, d) and theta (p,), to one line for each row
+
+# Several times what SciPy needs on all rows: a fit that gets there will not end.
+MOST_JACOBIANS = 1000
+
+
+@dataclass(frozen=True)
+class Case:
+    """A problem and its oracle. z stands for the parameters that are not fixed, in logarithms where they are `log`."""
+
+    name: str
+    problem: Problem
+    oracle: Block
+    loss: Block | None = None  # each row's loss, for a gradient oracle; only SciPy is given it
+    near_optimum: Array | None = None  # (p,), where the judge starts its search
+    method: Method = field(default_factory=Method)
+
+    @property
+    def is_simulator(self) -> bool:
+        return self.problem.y is not None
+
+    @property
+    def width(self) -> int:
+        """Numbers that one call returns."""
+        return len(self.problem.outputs if self.is_simulator else self.problem.parameters)
+
+    @cached_property
+    def start(self) -> Array:
+        return self._column("start").astype(float)
+
+    @cached_property
+    def free(self) -> Indices:
+        return np.flatnonzero(~self._column("fixed"))
+
+    @cached_property
+    def logged(self) -> Indices:
+        return np.flatnonzero(self._column("log"))
+
+    @cached_property
+    def bounds(self) -> tuple[Array, Array]:
+        return self.searched(self._column("min")), self.searched(self._column("max"))
+
+    def searched(self, theta: Array) -> Array:
+        z = np.array(theta, dtype=float)
+        with np.errstate(divide="ignore"):
+            z[self.logged] = np.log(np.maximum(z[self.logged], 0))
+        return z[self.free]
+
+    def natural(self, z: Array) -> Array:
+        theta = self.start.copy()
+        theta[self.free] = z
+        searched_in_log = np.intersect1d(self.free, self.logged)
+        theta[searched_in_log] = np.exp(theta[searched_in_log])
+        return theta
+
+    def transformed(self, outputs: Array) -> Array:
+        """(k, q) outputs on the scale on which they are fitted."""
+        logs = [j for j, transform in enumerate(self.problem.transform) if transform == "log"]
+        outputs = outputs.copy()
+        outputs[:, logs] = np.log(outputs[:, logs])
+        return outputs
+
+    def resampled(self, seed: int) -> "Case":
+        """A bootstrap sample of the rows, in their order, with this seed for the solver too."""
+        n = len(self.problem.x)
+        rows = np.sort(np.random.default_rng(seed).integers(n, size=n))
+        columns = {name: getattr(self.problem, name) for name in ("x", "y", "sigma", "group", "row_numbers")}
+        taken = {name: column[rows] for name, column in columns.items() if column is not None and len(column) == n}
+        return replace(self, problem=replace(self.problem, **taken), method=replace(self.method, seed=seed))
+
+    def _column(self, key: str) -> np.ndarray:
+        return np.array([getattr(parameter, key) for parameter in self.problem.parameters])
+
+
+@dataclass
+class Counter:
+    """Every method reaches the oracle through one of these. A round is a set of calls that could run together."""
+
+    case: Case
+    calls: int = 0
+    rounds: int = 0
+    oracle_seconds: float = 0.0
+    path: list[tuple[int, Array]] = field(default_factory=list)  # calls so far, and the best theta by then
+
+    def __call__(self, x: Array, theta: Array) -> Array:
+        """(k, q) outputs, or (k, p) gradients."""
+        self.calls += len(x)
+        began = time.perf_counter()
+        with np.errstate(all="ignore"):
+            values = np.asarray(self.case.oracle(x, theta), dtype=float).reshape(len(x), self.case.width)
+        self.oracle_seconds += time.perf_counter() - began
+        return values
+
+    def answer(self, calls: Calls) -> Replies:
+        self.rounds += 1
+        values = np.empty((len(calls), self.case.width))
+        for index in np.unique(calls.theta_index):
+            chosen = calls.theta_index == index
+            values[chosen] = self(calls.x[chosen], calls.thetas[index].copy())
+        failed = np.flatnonzero(~np.isfinite(values).all(axis=1))
+        values[failed] = np.nan
+        return Replies(values, failures=dict.fromkeys(failed.tolist(), Failure("invalid", "a value is not finite")))
+
+
+def solve(counter: Counter, method: Method, width: int, seconds: float = np.inf) -> Solution:
+    """Drive our solver until it ends, or has used its calls or these CPU seconds (status `budget`)."""
+    from lpigd_dist.solver.driver import Solver
+
+    problem = counter.case.problem
+    most_calls = method.max_calls or MOST_JACOBIANS * len(problem.x) * (len(problem.parameters) + 1)
+    deadline = time.process_time() + seconds
+    solver = Solver(problem, method, width)
+    steps, replies = solver.steps(), None
+    while True:
+        try:
+            step = steps.send(replies)
+        except StopIteration:
+            return solver.solution()
+        if not isinstance(step, Calls):
+            counter.path.append((counter.calls, step.theta))
+            replies = None
+        elif counter.calls + len(step) > most_calls or time.process_time() > deadline:
+            return replace(solver.solution(), status="budget")
+        else:
+            replies = counter.answer(step)

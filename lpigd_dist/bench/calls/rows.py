@@ -1,0 +1,98 @@
+"""What the coordinator spends as rows or parameters grow. Each fit has a fresh process, for its peak memory."""
+
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from lpigd_dist.bench.calls.baseline import StandIn
+from lpigd_dist.bench.calls.case import Case, Counter, solve
+from lpigd_dist.bench.calls.generated import RESPONSE_SPANS, response, simulator_case
+from lpigd_dist.bench.calls.judge import central_differences, first_steps
+from lpigd_dist.calls import Array
+from lpigd_dist.solver.problem import Method, Parameter, Problem
+
+# Numbers in one block of the judge's pass over the rows, so that it needs less memory than the fit.
+BLOCK = 1_000_000
+# Rows of the problem with many parameters, and its ridge, which keeps it well conditioned.
+WIDE_ROWS, RIDGE = 20_000, 0.01
+
+
+@dataclass(frozen=True)
+class Scale:
+    oracle: str
+    rows: int
+    parameters: int
+    status: str
+    calls: int
+    rounds: int
+    seconds: float  # wall time outside the oracle
+    peak_mib: int  # the data included
+    error: float  # in standard errors; for the gradient oracle, the all-rows gradient over that at the start
+
+
+def measure_rows(n: int, width: int) -> Scale:
+    return _in_fresh_process(partial(_tall, n), _newton_distance, width)
+
+
+def measure_parameters(p: int, width: int) -> Scale:
+    return _in_fresh_process(partial(_wide, p), _relative_gradient, width)
+
+
+def _in_fresh_process(build: Callable[[], Case], judge: Callable[[Case, Array], float], width: int) -> Scale:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, build, judge, width).result()
+
+
+def _measure(build: Callable[[], Case], judge: Callable[[Case, Array], float], width: int) -> Scale:
+    case = build()
+    counter, began = Counter(case), time.perf_counter()
+    found = solve(counter, Method(), width)
+    seconds = time.perf_counter() - began - counter.oracle_seconds
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+    shape = "simulator" if case.is_simulator else "gradient", len(case.problem.x), len(case.start)
+    return Scale(*shape, found.status, counter.calls, counter.rounds, seconds, peak, judge(case, found.theta))
+
+
+def _tall(n: int) -> Case:
+    rng = np.random.default_rng(0)
+    return simulator_case(rng, rng.uniform(-1, 1, (n, 3)), response, RESPONSE_SPANS, 0.1)
+
+
+def _wide(p: int) -> Case:
+    """Ridge regression of the second input on p random cosines of the first."""
+    rng = np.random.default_rng(0)
+    frequencies, phases = 3 * rng.normal(size=p), rng.uniform(0, 2 * np.pi, p)
+
+    def gradient(x: Array, theta: Array) -> Array:
+        features = np.sqrt(2 / p) * np.cos(x[:, :1] * frequencies + phases)
+        return (features @ theta - x[:, 1])[:, None] * features + RIDGE * theta
+
+    position = rng.random(WIDE_ROWS)
+    x = np.column_stack([position, np.sin(5 * position) + 0.1 * rng.normal(size=WIDE_ROWS)])
+    return Case("wide", Problem(x, tuple(Parameter(f"t{j}", 0.0) for j in range(p)), ("position", "height")), gradient)
+
+
+def _newton_distance(case: Case, theta: Array) -> float:
+    """The length of one Gauss-Newton step on all rows, which is the distance to a nearby optimum of a right model."""
+    x, y = case.problem.x, case.problem.y
+    assert y is not None
+    products = np.zeros((len(theta) + 1, len(theta) + 1))
+    for at in range(0, len(x), BLOCK):
+        residuals = partial(StandIn(x[at : at + BLOCK], np.ones(1), y[at : at + BLOCK]).residuals, Counter(case))
+        both = np.column_stack([central_differences(residuals, theta, first_steps(theta), case), residuals(theta)])
+        products += both.T @ both
+    fall = products[-1, :-1] @ np.linalg.solve(products[:-1, :-1], products[-1, :-1])
+    return float(np.sqrt(fall * (len(x) - len(theta)) / (products[-1, -1] - fall)))
+
+
+def _relative_gradient(case: Case, theta: Array) -> float:
+    blocks = np.array_split(case.problem.x, 1 + len(case.problem.x) * len(theta) // BLOCK)
+    end, start = (np.linalg.norm(sum(case.oracle(x, at).sum(axis=0) for x in blocks)) for at in (theta, case.start))
+    return float(end / start)

@@ -1,0 +1,152 @@
+"""lpigd bench calls, honesty, nist and rows."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lpigd_dist.cli.options import Json
+from lpigd_dist.errors import JobError
+
+DEFAULT_OUT = Path("lpigd-out/bench")
+# Beyond these the solver's and the judge's rounding decide the outcome, or the start already meets the tolerance.
+LEAST_TOLERANCE, MOST_TOLERANCE = 1e-9, 1e3
+
+Jobs = Annotated[
+    Path | None,
+    typer.Argument(metavar="[JOBS_DIR]", help="A folder of job folders. Without one, the built-in generated set."),
+]
+Problems = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these; repeat it or use commas.")]
+Tolerance = Annotated[float, typer.Option(min=LEAST_TOLERANCE, max=MOST_TOLERANCE, help="In standard errors.")]
+Width = Annotated[int, typer.Option(min=1, help="The workers that the solver plans for. No process is started.")]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="Where the JSON and any plot go.")]
+
+
+def calls(
+    jobs: Jobs = None,
+    problem: Problems = None,
+    method: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Only these of default, grid, scipy, subsample, kmeans, coreset, chebyshev."),
+    ] = None,
+    tolerance: Tolerance = 0.1,
+    width: Width = 2,
+    seed: Annotated[int, typer.Option(min=0, help="Above 0, other rows and another seed for the solver.")] = 0,
+    seconds: Annotated[
+        float, typer.Option(min=0, help="CPU time for the grid, and for each shortcut to find its best size.")
+    ] = 30,
+    out: Out = DEFAULT_OUT,
+    as_json: Json = False,
+) -> None:
+    """Count our calls beside those of SciPy on all rows and of the usual shortcuts, with each one's true error."""
+    from lpigd_dist.bench.calls import compare, display, judge, suite
+
+    methods, outcomes = suite.choose(method, compare.METHODS, "method"), []
+    _make(out)
+    for draw in suite.problems(jobs, problem):
+        case = draw(seed)
+        contest = compare.Contest(case, judge.find_optimum(case, out / "optima"), tolerance, width, seconds)
+        for outcome in contest.run(methods):
+            typer.echo(f"{case.name}, {outcome.method}: {outcome.calls:,} calls, {outcome.status}", err=True)
+            outcomes.append(outcome)
+    table = display.calls_table(outcomes)
+    _publish(out / "calls.json", outcomes, None if as_json else table, tolerance=tolerance, width=width, seed=seed)
+    display.plot_calls(outcomes, tolerance, out / "calls.png")
+    typer.echo(f"Wrote {out / 'calls.png'}", err=True)
+
+
+def honesty(
+    jobs: Jobs = None,
+    problem: Problems = None,
+    tolerance: Annotated[
+        list[float] | None,
+        typer.Option(min=LEAST_TOLERANCE, max=MOST_TOLERANCE, help="Repeat it for several. [default: 1, 0.1, 0.01]"),
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="Trials of each problem, each with its own rows and seed.")] = 20,
+    first_seed: Annotated[int, typer.Option(min=0, help="Seed 0 has a job's own rows; the others resample them.")] = 0,
+    width: Width = 2,
+    out: Out = DEFAULT_OUT,
+    as_json: Json = False,
+) -> None:
+    """Measure how often a converged fit is truly within its tolerance."""
+    from lpigd_dist.bench.calls import display, judge, suite
+    from lpigd_dist.bench.calls.honesty import Trial, run_trials, summarise
+
+    tolerances, summaries = list(dict.fromkeys(tolerance or (1.0, 0.1, 0.01))), []
+    _make(out)
+    for draw in suite.problems(jobs, problem):
+        trials: list[Trial] = []
+        for seed in range(first_seed, first_seed + seeds):
+            case = draw(seed)
+            latest = list(run_trials(case, judge.find_optimum(case, out / "optima"), tolerances, width))
+            typer.echo(f"{case.name}, seed {seed}: {'; '.join(map(str, latest))}", err=True)
+            trials += latest
+        summaries += [summarise(case.name, each, trials) for each in tolerances]
+    _publish(out / "honesty.json", summaries, None if as_json else display.honesty_table(summaries), width=width)
+
+
+def nist(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="NIST's nonlinear regression files, *.dat.")],
+    problem: Problems = None,
+    tolerance: Tolerance = 1e-5,
+    width: Width = 2,
+    out: Out = DEFAULT_OUT,
+    as_json: Json = False,
+) -> None:
+    """Fit NIST's certified problems from both starts, and count the digits that are right."""
+    from lpigd_dist.bench.calls import display, suite
+    from lpigd_dist.bench.calls.nist import attempts, read_certified
+
+    files = {file.stem: file for file in sorted(folder.glob("*.dat"))}
+    if not files:
+        raise JobError(f"{folder} holds no .dat files. Name the folder with NIST's nonlinear regression data sets.")
+    problems = [read_certified(files[name]) for name in suite.choose(problem, list(files), "problem")]
+    _make(out)
+    results = [attempt for certified in problems for attempt in attempts(certified, tolerance, width)]
+    table = display.nist_table(results)
+    _publish(out / "nist.json", results, None if as_json else table, tolerance=tolerance, width=width)
+
+
+def rows(
+    sizes: Annotated[
+        list[int] | None,
+        typer.Option("--rows", min=100, help="Repeat it for several. [default: 10,000, 1,000,000 and 10,000,000]"),
+    ] = None,
+    parameters: Annotated[int, typer.Option(min=0, help="Of the gradient oracle; 0 leaves it out.")] = 10_000,
+    width: Width = 2,
+    out: Out = DEFAULT_OUT,
+    as_json: Json = False,
+) -> None:
+    """Measure the coordinator's time and memory with many rows, and with many parameters."""
+    from lpigd_dist.bench.calls import display
+    from lpigd_dist.bench.calls.rows import measure_parameters, measure_rows
+
+    _make(out)
+    scales = []
+    for n in sizes or (10_000, 1_000_000, 10_000_000):
+        typer.echo(f"Fitting {n:,} rows", err=True)
+        scales.append(measure_rows(n, width))
+    if parameters:
+        typer.echo(f"Fitting {parameters:,} parameters", err=True)
+        scales.append(measure_parameters(parameters, width))
+    _publish(out / "rows.json", scales, None if as_json else display.rows_table(scales), width=width)
+
+
+def _make(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise JobError(f"Cannot make the folder {out}: {error.strerror}. Give another with --out.") from error
+
+
+def _publish(file: Path, results: Sequence[Any], table: str | None, **settings: float) -> None:
+    """Write the JSON, and print the table if there is one, else the JSON."""
+    text = json.dumps({"format": 1, **settings, "results": [asdict(result) for result in results]})
+    # A value that does not exist is null, as in a fit's result.
+    text = json.dumps(json.loads(text, parse_constant=lambda _: None), indent=1)
+    file.write_text(text + "\n")
+    typer.echo(table or text)
+    typer.echo(f"Wrote {file}", err=True)
