@@ -1,1 +1,54 @@
-"""Fit a costly simulator to many measurements with few calls."""
+"""Fit a costly simulator to many measurements with few calls.
+
+Every worker imports this package, so each public name is loaded at its first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from lpigd_dist.errors import JobError, LpigdError, OracleError, WorkerError
+
+if TYPE_CHECKING:
+    from lpigd_dist.api import fit, minimize, run
+    from lpigd_dist.interpolation.grid import grid_weights
+    from lpigd_dist.output.result import Result
+    from lpigd_dist.prediction import Prediction, predict
+
+    __version__: str
+
+__all__ = [
+    "JobError",
+    "LpigdError",
+    "OracleError",
+    "Prediction",
+    "Result",
+    "WorkerError",
+    "fit",
+    "grid_weights",
+    "minimize",
+    "predict",
+    "run",
+]
+
+_MODULES = {
+    "fit": "api",
+    "minimize": "api",
+    "run": "api",
+    "grid_weights": "interpolation.grid",
+    "Result": "output.result",
+    "Prediction": "prediction",
+    "predict": "prediction",
+}
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of these
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("lpigd-dist")
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, "__version__"})

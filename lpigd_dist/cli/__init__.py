@@ -1,0 +1,55 @@
+"""The `lpigd` command. Each command imports what it needs when it runs, so that --help answers at once."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+import lpigd_dist
+from lpigd_dist.cli import bench_calls, fit, results, theory
+from lpigd_dist.cli.status import BAD_INPUT, FAILED, INTERRUPTED
+from lpigd_dist.errors import JobError, LpigdError
+
+# Plain help, as importing rich would double its time.
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure calls, dispatch and scaling.")
+
+for command in (fit.demo, fit.fit, results.predict, results.report, theory.theory):
+    app.command()(command)
+bench.command()(bench_calls.calls)
+app.add_typer(bench, name="bench")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"lpigd {lpigd_dist.__version__}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+def _lpigd(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Fit a costly simulator to many measurements with few calls, in parallel.
+
+    Exit status: 0 converged, 1 the oracle or the workers failed, 2 bad input, 3 ended short of the tolerance,
+    130 interrupted.
+    """
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a finished fit must not fail on a name in its table
+    try:
+        app(prog_name="lpigd")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except (LpigdError, OSError) as error:
+        print(f"lpigd: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT if isinstance(error, JobError) else FAILED)
+    except MemoryError:
+        print("lpigd: out of memory. Use fewer rows or workers, or a larger machine.", file=sys.stderr)
+        sys.exit(FAILED)

@@ -1,0 +1,54 @@
+"""`lpigd predict` and `lpigd report`: what is done with a fit's folder."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lpigd_dist.cli.options import Ca, Cert, Json, Key, On, Workers
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A fit's output folder.")]
+
+
+def predict(
+    folder: Folder,
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="Rows with the job's inputs, and any of its outputs.")],
+    on: On = None,
+    workers: Workers = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .csv or .parquet file. By default DIR/predicted.csv.")
+    ] = None,
+    json: Json = False,
+    accuracy: Annotated[
+        float | None,
+        typer.Option(metavar="A", help="Allowed interpolation error over the fit's rmse: 0.01, or 0 to call each row."),
+    ] = None,
+    job: Annotated[Path | None, typer.Option(metavar="FILE", help="The job file, if it has moved.")] = None,
+    missing: Annotated[str | None, typer.Option(metavar="RULE", help="error or drop, as in [data].")] = None,
+    decimal: Annotated[str | None, typer.Option(metavar="MARK", help="As in [data].")] = None,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="As in [data].")] = None,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="As in [data].")] = None,
+    skip_lines: Annotated[list[int] | None, typer.Option(metavar="N", help="As in [data]; once for each.")] = None,
+    ca: Ca = None,
+    cert: Cert = None,
+    key: Key = None,
+) -> None:
+    """Run the fitted model on other rows, and show its errors."""
+    from lpigd_dist import prediction
+
+    reading = {"missing": missing, "decimal": decimal, "encoding": encoding, "sheet": sheet, "skip_lines": skip_lines}
+    running = {"on": on or None, "workers": workers, "ca": ca, "cert": cert, "key": key}
+    found = prediction.predict(folder, data, job=job, accuracy=accuracy, out=out, **reading, **running)
+    print(found.to_json() if json else found, flush=True)
+    if out is None:
+        out = (folder if folder.is_dir() else folder.parent) / found.file_name
+        found.write(out)
+    print(f"The predictions are in {out}", file=sys.stderr)
+
+
+def report(folder: Folder) -> None:
+    """Write DIR/report.html from a finished or running fit."""
+    from lpigd_dist.output.report import write_report
+
+    print(write_report(folder))

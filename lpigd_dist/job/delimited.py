@@ -1,0 +1,141 @@
+"""CSV and TSV, a chunk of lines at a time.
+
+polars splits a chunk in which every line is one row with the table's number of cells. On any other it would
+join, pad or cut rows without a word and lose count of the lines, so those go to the standard library's reader.
+"""
+
+import contextlib
+import csv
+import gzip
+import io
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+import polars as pl
+
+from lpigd_dist.calls import Indices
+from lpigd_dist.errors import JobError
+from lpigd_dist.job.header import TITLE_LINES, Block, Wanted, count_matches, locate, pick
+from lpigd_dist.job.schema import Dialect
+
+CHUNK = 1 << 22  # characters: polars' set-up is negligible at this size, and so is the memory
+SEPARATORS = ("\t", ";", ",", "|", " ")
+
+
+@dataclass(frozen=True)
+class Layout:
+    where: str
+    separator: str
+    width: int  # cells on every line
+    skip: tuple[int, ...]
+
+
+def read_delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Iterator[Block]:
+    # Undecodable bytes stay visible and distinct, and do no harm in a column that is not read.
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding=dialect.encoding, errors="backslashreplace") as stream:
+        top = list(itertools.islice(stream, TITLE_LINES))
+        header, separator, line = _find_header(top, wanted, dialect, path)
+        positions = locate(wanted, header, str(path), _encoding_advice(top))
+        layout = Layout(str(path), separator, _width(header, top[line:], line, separator, dialect), dialect.skip_lines)
+        chunk = "".join(top[line:]) + _next_chunk(stream)
+        while chunk:
+            cells, lines, line = _split_regular(chunk, line, layout) or _split_irregular(chunk, stream, line, layout)
+            yield pick(cells, lines, positions, layout.skip, layout.where)
+            chunk = _next_chunk(stream)
+
+
+def _next_chunk(stream: TextIO) -> str:
+    return stream.read(CHUNK) + stream.readline()
+
+
+def _find_header(top: list[str], wanted: Wanted, dialect: Dialect, path: Path) -> tuple[list[str], str, int]:
+    """The first line, and the separator, that give the job's columns; or those that come nearest."""
+    separators = [dialect.separator] if dialect.separator else [s for s in SEPARATORS if s != dialect.decimal]
+    best: tuple[tuple[int, bool], list[str], str, int] | None = None
+    for index, text in enumerate(top):
+        if index + 1 in dialect.skip_lines or not text.strip():
+            continue
+        for separator in separators:
+            reader = csv.reader([text.lstrip("\ufeff#"), *top[index + 1 :]], delimiter=separator, skipinitialspace=True)
+            with contextlib.suppress(csv.Error):
+                header = next(reader)
+                score = (count_matches(wanted, header), len(header) > 1 and separator != " ")
+                if best is None or score > best[0]:
+                    best = score, header, separator, index + reader.line_num
+        if best and best[0][0] == len(wanted.required):
+            break
+    if best is None:
+        raise JobError(f"{path} is empty. It needs a line of column names, then the rows.")
+    _, header, separator, line = best
+    if len(header) == 1 and not dialect.separator:  # one column: a comma in it is a mistake or a decimal mark
+        separator = "\t"
+    return header, separator, line
+
+
+def _encoding_advice(top: list[str]) -> str:
+    text = "".join(top)
+    if "\0" in text:
+        return ' The file is not UTF-8 text. If it is Excel\'s "Unicode text", set encoding = "utf-16" in [data].'
+    if "\\x" in text:
+        return ' The file is in another encoding. Set it in [data], such as encoding = "cp1252".'
+    return ""
+
+
+def _width(header: list[str], below: list[str], line: int, separator: str, dialect: Dialect) -> int:
+    """The first row's number of cells, if it differs from the header's only by empty ones at the end."""
+    named = len(list(itertools.dropwhile(lambda cell: not cell.strip(), reversed(header))))
+    for number, text in enumerate(below, line + 1):
+        if number not in dialect.skip_lines and text.strip():
+            row = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+            if len(row) >= named and not "".join(row[len(header) :]).strip():
+                return len(row)
+            break
+    return len(header)
+
+
+def _split_regular(chunk: str, line: int, layout: Layout) -> tuple[pl.DataFrame, Indices, int] | None:
+    """The cells, each row's line and the last line read; None unless each line is one whole row."""
+    data = chunk.rstrip("\n").encode()
+    rows = data.count(b"\n") + 1
+    if layout.separator == " " or data.count(layout.separator.encode()) != rows * (layout.width - 1):
+        return None
+    try:
+        cells = pl.read_csv(data, has_header=False, separator=layout.separator, infer_schema=False)
+    except pl.exceptions.PolarsError:
+        return None
+    if cells.shape != (rows, layout.width):
+        return None
+    blank_at_end = max(len(chunk) - len(chunk.rstrip("\n")) - 1, 0)
+    return cells, line + 1 + np.arange(rows), line + rows + blank_at_end
+
+
+def _split_irregular(chunk: str, stream: TextIO, line: int, layout: Layout) -> tuple[pl.DataFrame, Indices, int]:
+    """As `_split_regular`. It reads on from `stream` to the end of a quoted cell that the chunk cuts."""
+    texts = io.StringIO(chunk).readlines()
+    trimmed = (text.rstrip(" \n") + "\n" for text in itertools.chain(texts, iter(stream.readline, "")))
+    reader = csv.reader(trimmed, delimiter=layout.separator, skipinitialspace=True, strict=True)
+    rows, lines, skip = [], [], set(layout.skip)
+    while reader.line_num < len(texts):
+        number = line + reader.line_num + 1
+        try:
+            row = next(reader)
+        except csv.Error as error:
+            raise JobError(
+                f"{layout.where}, line {number}: a quoted cell is not closed properly ({error}). "
+                'Close it, and write a quote inside a quoted cell as "".'
+            ) from None
+        if len(row) == layout.width:
+            rows.append(row)
+            lines.append(number)
+        elif "".join(row).strip() and number not in skip:
+            raise JobError(
+                f"{layout.where}, line {number} has {len(row)} cells where the table has {layout.width}. Correct it, "
+                f"quote cells that hold {layout.separator!r}, or leave it out with skip_lines = [{number}] in [data]."
+            )
+    schema = dict.fromkeys(map(str, range(layout.width)), pl.String)
+    return pl.DataFrame(rows, schema, orient="row"), np.array(lines, dtype=np.intp), line + reader.line_num

@@ -1,0 +1,56 @@
+"""pydantic's complaints, as a JobError that says what is wrong, where, and what to do."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from lpigd_dist.errors import JobError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+SHOWN = 30  # more names than this in one message bury the point
+
+
+def validate(model: type[Model], table: object, where: str, elsewhere: Mapping[str, str] | None = None) -> Model:
+    """`elsewhere` maps keys that belong to other tables to those tables' names."""
+    if not isinstance(table, Mapping):
+        raise JobError(f"{where} must be a table of keys and values, not {table!r}.")
+    keys = [field.alias or name for name, field in model.model_fields.items()]
+    for key in table:
+        if key not in keys:
+            if elsewhere and key in elsewhere:
+                raise JobError(f"{where} has no key {key!r}. Move it to [{elsewhere[key]}].")
+            raise JobError(f"{where} has no key {key!r}. {suggestion(key, keys, 'Its keys are')}")
+    try:
+        return model.model_validate(table)
+    except ValidationError as error:
+        raise JobError("\n".join(_explain(detail, where) for detail in error.errors())) from None
+
+
+def suggestion(name: object, known: Iterable[str], otherwise: str) -> str:
+    """The nearest of the known names, or failing that all of them after the words `otherwise`."""
+    known = list(known)
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"{otherwise} {listing(known)}."
+
+
+def listing(names: Iterable[Any]) -> str:
+    names = list(names)
+    rest = f" and {len(names) - SHOWN} more" if len(names) > SHOWN else ""
+    return ", ".join(map(repr, names[:SHOWN])) + rest
+
+
+def _explain(detail: ErrorDetails, where: str) -> str:
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in detail["loc"]).lstrip(".")
+    place = f"{where} {key}".rstrip()
+    if detail["type"] == "missing":
+        return f"{place} is missing. Add it."
+    if detail["type"] == "extra_forbidden":
+        return f"{place} is not a known key. Correct or remove it."
+    if detail["type"] == "value_error":
+        return f"{place}: {str(detail['ctx']['error']).rstrip('.')}."
+    wanted = detail["msg"].replace("Input should", "it should").replace("valid tuple", "list")
+    return f"{place} is {detail['input']!r}, but {wanted[0].lower()}{wanted[1:]}."
