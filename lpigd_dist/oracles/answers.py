@@ -15,6 +15,7 @@ Call = Callable[[Array, Array, Array | None], object]
 
 # A batch gives back what it has after this many seconds, so that finished calls reach the journal soon.
 BATCH_SECONDS = 1.0
+_BAD_JACOBIAN = "The oracle's Jacobian is not finite, or is missing although other calls returned one."
 
 
 class CallFailed(Exception):
@@ -22,6 +23,7 @@ class CallFailed(Exception):
 
     def __init__(self, kind: Literal["error", "invalid", "busy"], message: str) -> None:
         super().__init__(message)
+        self.kind = kind
         self.failure = Failure(kind, message)
 
 
@@ -116,33 +118,35 @@ class _Sheet:
         if what != "values":
             return f"shape {shape}: a row for each output and a column for each parameter, fixed ones included"
         noun = "output" if signature.kind == "simulator" else "parameter"
-        each = f"one number for each {noun} ({reprlib.repr(list(self._names()))[1:-1]})"
+        each = f"one number for each {noun} ({reprlib.repr(list(_columns(signature)))[1:-1]})"
         return f"shape {shape}: {each}" + (f", in each of {shape[0]} rows" if len(shape) > 1 else "")
-
-    def _names(self) -> tuple[str, ...]:
-        return self.signature.outputs if self.signature.kind == "simulator" else self.signature.parameters
 
     def replies(self) -> Replies:
         """Fail the calls that are not finite, and blank every failed call's lines."""
         finite = np.isfinite(self.values).all(axis=1)
         if self.jacobians is not None:
             finite &= np.isfinite(self.jacobians).all(axis=(1, 2))
-        for line in np.flatnonzero(~finite).tolist():
-            call = int(np.searchsorted(self.offsets, line, side="right")) - 1
-            if call not in self.failures:
-                self.failures[call] = Failure("invalid", self._not_finite(call, line))
-        for call in self.failures:
-            self.values[self.offsets[call] : self.offsets[call + 1]] = np.nan
+        spoilt = np.searchsorted(self.offsets, np.flatnonzero(~finite), side="right") - 1
+        for call in {*spoilt.tolist(), *self.failures}:
+            lines = self.values[self.offsets[call] : self.offsets[call + 1]]
+            self.failures.setdefault(call, Failure("invalid", not_finite(lines, self.signature) or _BAD_JACOBIAN))
+            lines[:] = np.nan
         return Replies(self.values, self.jacobians, self.failures)
 
-    def _not_finite(self, call: int, line: int) -> str:
-        bad = np.flatnonzero(~np.isfinite(self.values[line]))
-        if not len(bad):
-            return "The oracle's Jacobian is not finite, or is missing although other calls returned one."
-        value = self.values[line, bad[0]]
-        step = f" at step {line - self.offsets[call] + 1} of the trajectory" if self.signature.along else ""
-        shown = "NaN" if np.isnan(value) else value
-        return f"The oracle returned {shown} for {self._names()[bad[0]]!r}{step}; every value must be finite."
+
+def not_finite(values: Array, signature: Signature) -> str | None:
+    """A message about the first of one call's values that is not finite, if there is one."""
+    lines = np.atleast_2d(values)
+    if np.isfinite(lines).all():
+        return None
+    line, column = np.argwhere(~np.isfinite(lines))[0]
+    shown = "NaN" if np.isnan(lines[line, column]) else lines[line, column]
+    step = f" at step {line + 1} of the trajectory" if signature.along else ""
+    return f"The oracle returned {shown} for {_columns(signature)[column]!r}{step}; every value must be finite."
+
+
+def _columns(signature: Signature) -> tuple[str, ...]:
+    return signature.outputs if signature.kind == "simulator" else signature.parameters
 
 
 def _shape(result: Any) -> tuple[int, ...]:

@@ -56,9 +56,7 @@ def listed_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
         path = absolute(folder, pattern)
         matches = [path] if path.exists() or Path(pattern).is_absolute() else sorted(folder.glob(pattern))
         if not any(match.exists() for match in matches):
-            raise JobError(
-                f"[oracle] files: nothing matches {pattern!r} in {folder}. Paths are relative to the job file."
-            )
+            raise JobError(f"[oracle]: nothing matches {pattern!r} in {folder}. Paths are relative to the job file.")
         for match in matches:
             found += _below(match) if match.is_dir() else [match]
     return [absolute(folder, path) for path in found if "__pycache__" not in path.parts]

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
-from lpigd_dist.calls import Calls, Replies
+from lpigd_dist.calls import Array, Calls, Replies
 
 Evaluate = Callable[[Calls], Replies]
 
@@ -26,6 +26,12 @@ class Signature:
     def width(self) -> int:
         """Numbers in one line of a reply."""
         return len(self.outputs if self.kind == "simulator" else self.parameters)
+
+    def by_name(self, x: Array, theta: Array, along: Array | None) -> dict[str, Any]:
+        """One call's values: a number, a category's text, or a list for a trajectory's column."""
+        values = dict(zip(self.inputs + self.parameters, x.tolist() + theta.tolist(), strict=True))
+        values.update({name: texts[int(values[name])] for name, texts in self.categories.items()})
+        return values if along is None else values | dict(zip(self.along, along.T.tolist(), strict=True))
 
 
 class Oracle(Protocol):

@@ -1,0 +1,195 @@
+"""Any executable as a simulator: write its input in a fresh folder, run it without a shell, read its outputs."""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lpigd_dist.calls import Array
+from lpigd_dist.errors import JobError
+from lpigd_dist.oracles.answers import CallFailed, answer_each, not_finite
+from lpigd_dist.oracles.bundle import Bundle
+from lpigd_dist.oracles.printouts import Reader, read_outputs
+from lpigd_dist.oracles.protocol import Evaluate, Signature
+from lpigd_dist.oracles.scratch import call_folder, keep, sweep
+from lpigd_dist.oracles.templates import Block, with_summaries
+
+STDOUT, STDERR = "lpigd.stdout", "lpigd.stderr"
+# A failure shows this much of the end of the error output: about a screen.
+TAIL_LINES, TAIL_BYTES = 20, 4000
+_SECRETS = ("LPIGD_TOKEN", "RAY_AUTH_TOKEN")
+
+
+@dataclass(frozen=True)
+class CommandOracle:
+    signature: Signature
+    program: Path | str  # a file of the bundle, or a name for the system to find
+    arguments: tuple[Block | Path, ...]
+    env: Mapping[str, Block]
+    templates: Mapping[str, tuple[Block, ...]]  # these three by the name in the call's folder
+    copies: Mapping[str, Path]
+    links: Mapping[str, Path]
+    executables: frozenset[Path]
+    readers: Mapping[str, Reader]
+    fail_pattern: str | None
+    retry_exit_codes: tuple[int, ...]
+    scratch: str | None
+    timeout: float | None
+    folder: Path  # the job's
+    bundle: Bundle
+    formats: Mapping[str, str]
+    digest: str
+
+    def fingerprint(self) -> str:
+        return self.digest
+
+    def files(self) -> tuple[Path | None, tuple[Path, ...]]:
+        return self.bundle.files()
+
+    @contextlib.contextmanager
+    def open(self, folder: Path | None = None) -> Iterator[Evaluate]:
+        runner = _Runner(self, folder)
+        sweep(runner.scratch)
+        try:
+            yield functools.partial(answer_each, runner.call, self.signature)
+        finally:
+            sweep(runner.scratch)
+
+
+class _Runner:
+    """A command oracle in one worker."""
+
+    def __init__(self, oracle: CommandOracle, shipped: Path | None) -> None:
+        self.oracle = oracle
+        self.shipped = shipped
+        self.locate = functools.partial(oracle.bundle.locate, shipped=shipped)
+        self.stamps: list[tuple[int, int]] = []
+        self._verify()
+        for path in map(self.locate, oracle.executables if shipped else ()):
+            path.chmod(path.stat().st_mode | stat.S_IXUSR)  # an archive does not carry it
+        self.environment = {key: value for key, value in os.environ.items() if key not in _SECRETS}
+        self.program = self._program()
+        self.scratch = self._scratch()
+
+    def _program(self) -> str:
+        program = self.oracle.program
+        if isinstance(program, Path):
+            return str(self.locate(program))
+        if os.path.normpath(program) in self.oracle.templates or "PATH" in self.oracle.env:
+            return program
+        found = shutil.which(program)
+        if found is None:
+            raise JobError(f"[oracle] command: {program!r} is not a program on the PATH of {os.uname().nodename}.")
+        return str(Path(found).absolute())
+
+    def _scratch(self) -> Path:
+        named = os.path.expandvars(self.oracle.scratch or tempfile.gettempdir())
+        if self.oracle.scratch and "$" in named:
+            raise JobError(f"[oracle] scratch: a variable in {named!r} is not set on {os.uname().nodename}.")
+        scratch = self.locate(self.oracle.folder) / Path(named).expanduser()
+        try:
+            scratch.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise JobError(f"[oracle] scratch: cannot make {scratch}: {error.strerror}.") from None
+        return scratch
+
+    def _verify(self) -> None:
+        """Every call reads the files anew, so a solver rebuilt during a fit would mix two models' values."""
+        stats = [self.locate(path).stat() for path in self.oracle.bundle.digests if self.locate(path).exists()]
+        stamps = [(each.st_mtime_ns, each.st_size) for each in stats]
+        if stamps != self.stamps or len(stamps) < len(self.oracle.bundle.digests):
+            self.oracle.bundle.verify(self.shipped)
+            self.stamps = stamps
+
+    def call(self, x: Array, theta: Array, along: Array | None) -> Array:
+        signature = self.oracle.signature
+        values = with_summaries(signature.by_name(x, theta, along), signature)
+        try:
+            self._verify()
+            with call_folder(self.scratch, self.oracle.timeout) as folder:
+                self._prepare(folder, values)
+                return self._outputs(folder, self._run(folder, values), along)
+        except (OSError, JobError) as error:
+            raise CallFailed("error", f"The command could not be run: {error}") from None
+
+    def _prepare(self, folder: Path, values: Mapping[str, Any]) -> None:
+        oracle = self.oracle
+        for parent in {Path(name).parent for name in (*oracle.copies, *oracle.links, *oracle.templates)}:
+            (folder / parent).mkdir(parents=True, exist_ok=True)
+        for name, path in oracle.copies.items():
+            shutil.copy(self.locate(path), folder / name)
+        for name, path in oracle.links.items():
+            (folder / name).symlink_to(self.locate(path))
+        for name, blocks in oracle.templates.items():
+            text = "".join(line for block in blocks for line in block.render(values))
+            (folder / name).write_bytes(text.encode(errors="surrogateescape"))
+            if name == os.path.normpath(self.program):
+                (folder / name).chmod(stat.S_IRWXU)
+
+    def _run(self, folder: Path, values: Mapping[str, Any]) -> int:
+        arguments = [self.program]
+        for argument in self.oracle.arguments:
+            arguments += [str(self.locate(argument))] if isinstance(argument, Path) else argument.render(values)
+        own = {key: " ".join(block.render(values)) for key, block in self.oracle.env.items()}
+        env = {**self.environment, "PWD": str(folder), **own}
+        # Files, not pipes: a helper that outlives the command would hold a pipe open.
+        with (folder / STDOUT).open("wb") as out, (folder / STDERR).open("wb") as err:
+            return subprocess.call(arguments, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+
+    def _outputs(self, folder: Path, status: int, along: Array | None) -> Array:
+        oracle = self.oracle
+        if status in oracle.retry_exit_codes:
+            raise CallFailed("busy", f"The command exited with status {status}: wait and retry.{_ending(folder)}")
+        text_of = functools.cache(functools.partial(_text, folder))
+        try:
+            self._judge(folder, status, text_of)
+            times = None if along is None else along[:, 0]
+            outputs = read_outputs(oracle.signature.outputs, oracle.readers, text_of, times)
+            if fault := not_finite(outputs, oracle.signature):
+                raise CallFailed("invalid", fault)
+        except CallFailed as error:
+            message = f"{error}{_ending(folder)}\nIts folder is kept: {keep(folder)}"
+            raise CallFailed(error.kind, message) from None
+        sys.stderr.write(text_of(STDERR))  # the solver's warnings belong in the oracle's log
+        return outputs
+
+    def _judge(self, folder: Path, status: int, text_of: Callable[[str | None], str]) -> None:
+        name = Path(self.program).name
+        if status < 0:
+            raise CallFailed("error", f"{name} was ended by signal {-status} ({signal.strsignal(-status)}).")
+        if status:
+            raise CallFailed("error", f"{name} exited with status {status}.")
+        if self.oracle.fail_pattern is None:
+            return
+        written = [each.file for each in self.oracle.readers.values() if each.file and (folder / each.file).is_file()]
+        for file in dict.fromkeys([None, STDERR, *written]):
+            if match := re.search(self.oracle.fail_pattern, text_of(file), re.MULTILINE):
+                raise CallFailed("error", f"{name} wrote {match[0][:200]!r}, which `fail_pattern` marks as a failure.")
+
+
+def _text(folder: Path, name: str | None) -> str:
+    try:
+        return (folder / (name or STDOUT)).read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise CallFailed("invalid", f"Cannot read the command's output file {name}: {error.strerror}.") from None
+
+
+def _ending(folder: Path) -> str:
+    """The end of the error output, or of standard output, where many solvers report their errors."""
+    for name, title in (STDERR, "error output"), (STDOUT, "standard output"):
+        with contextlib.suppress(OSError), (folder / name).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+            if lines := file.read().decode(errors="replace").strip().splitlines()[-TAIL_LINES:]:
+                shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n".join(f"  {line}" for line in lines))
+                return f"\nThe end of its {title}:\n{shown}"
+    return ""

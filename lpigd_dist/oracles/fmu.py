@@ -1,0 +1,107 @@
+"""An FMI 2 or 3 model as a simulator, through FMPy. `fmu_run.py` runs it."""
+
+import contextlib
+import difflib
+import functools
+import importlib.util
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lpigd_dist.errors import JobError
+from lpigd_dist.oracles.answers import answer_each
+from lpigd_dist.oracles.bundle import Bundle, fingerprint_of
+from lpigd_dist.oracles.protocol import Evaluate, Signature
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """None: as the FMU's default experiment says."""
+
+    start_time: float | None = None
+    stop_time: float | None = None
+    step_size: float | None = None
+    tolerance: float | None = None
+
+
+@dataclass(frozen=True)
+class FmuOracle:
+    signature: Signature
+    path: Path
+    variables: Mapping[str, str]  # the FMU's name for each of the job's
+    experiment: Experiment
+    bundle: Bundle
+    version: str | None
+    formats: Mapping[str, str] = field(default_factory=dict)
+
+    def fingerprint(self) -> str:
+        parts = self.bundle.digests[self.path], self.variables, astuple(self.experiment)
+        return fingerprint_of(self.signature, self.version, *parts)
+
+    def files(self) -> tuple[Path | None, tuple[Path, ...]]:
+        return self.bundle.files()
+
+    @contextlib.contextmanager
+    def open(self, folder: Path | None = None) -> Iterator[Evaluate]:
+        import fmpy
+
+        from lpigd_dist.oracles.fmu_run import Runner
+
+        self.bundle.verify(folder)
+        path = self.bundle.locate(self.path, folder)
+        if fmpy.platform not in (platforms := fmpy.supported_platforms(str(path))):
+            raise JobError(f"{self.path} has no binary for {fmpy.platform}, only {platforms}. Export it for this one.")
+        with tempfile.TemporaryDirectory(prefix="lpigd-fmu-", ignore_cleanup_errors=True) as unpacked:
+            fmpy.extract(str(path), unpacked)
+            runner = Runner(unpacked, _describe(path), self.signature, self.variables, *astuple(self.experiment))
+            yield functools.partial(answer_each, runner.call, self.signature)
+
+
+def fmu_oracle(
+    path: Path, signature: Signature, renamed: Mapping[str, str], experiment: Experiment, version: str | None
+) -> FmuOracle:
+    if importlib.util.find_spec("fmpy") is None:
+        raise JobError("[oracle] fmu needs FMPy: pip install 'lpigd-dist[fmu]'.")
+    bundle = Bundle.of(path.parent, [path])
+    names = (*signature.inputs, *signature.parameters, *signature.along[1:], *signature.outputs)
+    if unknown := [name for name in renamed if name not in names]:
+        raise JobError(f"[oracle] variables: {unknown[0]!r} is not one of the job's names: {', '.join(names)}.")
+    if signature.along and experiment.stop_time is not None:
+        raise JobError("[oracle] stop_time cannot be used with [data] along: a trajectory stops at its last row.")
+    variables = {name: renamed.get(name, name) for name in names}
+    declared = {variable.name: variable for variable in _describe(path).modelVariables}
+    for name, theirs in variables.items():
+        if fault := _fault(name, theirs, declared, signature):
+            raise JobError(f"{path.name}: {fault}")
+    return FmuOracle(signature, path, variables, experiment, bundle, version)
+
+
+def _describe(path: Path) -> Any:
+    import fmpy
+
+    try:
+        description = fmpy.read_model_description(str(path), validate=False)  # many tools' exports fail the schema
+    except Exception as error:
+        raise JobError(f"[oracle] fmu: {path} is not an FMU: {error}") from None
+    if description.fmiVersion == "1.0" or not (description.coSimulation or description.modelExchange):
+        raise JobError(f"[oracle] fmu: export {path.name} as FMI 2 or 3, for co-simulation or model exchange.")
+    return description
+
+
+def _fault(name: str, theirs: str, declared: Mapping[str, Any], signature: Signature) -> str | None:
+    """Why the FMU's variable cannot play the part that the job gives it."""
+    variable = declared.get(theirs)
+    if variable is None:
+        near = difflib.get_close_matches(theirs, declared, n=3, cutoff=0)
+        return f"there is no variable {theirs!r}; the nearest are {', '.join(near)}. Map {name} in [oracle] variables."
+    textual = variable.type == "String" and name not in signature.categories
+    if variable.shape or textual or variable.type in ("Binary", "Clock"):
+        return f"{theirs!r} is not a single number."
+    if name in signature.along:
+        drivable = variable.causality == "input" or variable.variability == "tunable"
+        return None if drivable else f"the signal {theirs!r} must be an input or a tunable parameter."
+    if name not in signature.outputs and (variable.variability == "constant" or variable.initial == "calculated"):
+        return f"{theirs!r} is computed by the FMU, so it cannot be set."
+    return None
