@@ -32,10 +32,8 @@ class StandIn:
         return (np.sqrt(self.weights) * (self.carry(values) - self.y)).ravel()
 
     def gradients(self, counter: Counter, z: Array) -> Array:
-        """(m, free): each node's gradient in z."""
-        case, theta = counter.case, counter.case.natural(z)
-        chain = np.where(np.isin(case.free, case.logged), theta[case.free], 1.0)
-        return counter(self.nodes, theta)[:, case.free] * chain
+        """(m, free): each node's gradient in theta."""
+        return counter(self.nodes, counter.case.natural(z))[:, counter.case.free]
 
 
 def all_rows(case: Case, spread: Array | float = 1.0) -> StandIn:
@@ -69,7 +67,7 @@ def fit_scipy(
         gradient = rows.weights @ rows.gradients(counter, z)
         loss = float(rows.weights @ case.loss(rows.nodes, case.natural(z)))
         record(z, loss)
-        return loss, gradient
+        return loss, gradient * np.where(np.isin(case.free, case.logged), np.exp(z), 1.0)
 
     z = np.clip(case.searched(start), *case.bounds)
     limits = {"ftol": TIGHTEST, "gtol": TIGHTEST} if tight else {}

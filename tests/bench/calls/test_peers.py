@@ -1,0 +1,61 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from lpigd_dist.bench.calls.baseline import all_rows
+from lpigd_dist.bench.calls.case import Counter
+from lpigd_dist.bench.calls.compare import Contest
+from lpigd_dist.bench.calls.generated import generate, simulator_case
+from lpigd_dist.bench.calls.judge import find_optimum
+from lpigd_dist.bench.calls.shortcuts import SHORTCUTS, chebyshev_surrogates, coresets
+
+
+def quadratic(x, theta):
+    return theta[0] * x[:, 0] * x[:, 1] + theta[1] * x[:, 2] ** 2
+
+
+@pytest.fixture(scope="module")
+def case():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.normal(size=1500), rng.integers(2, size=1500), rng.uniform(-1, 3, 1500)])
+    return simulator_case(rng, x, quadratic, [(1, 0, -9, 9), (2, 0, -9, 9)], 0.1)
+
+
+def test_a_chebyshev_surrogate_reproduces_a_polynomial_and_keeps_a_binary_input(case):
+    surrogate = next(each for each in chebyshev_surrogates(all_rows(case)) if len(each.nodes) == 3 * 2 * 3)
+    theta = np.array([0.3, -0.7])
+    assert set(surrogate.nodes[:, 1]) == {0, 1}
+    assert surrogate.residuals(Counter(case), theta) == pytest.approx(all_rows(case).residuals(Counter(case), theta))
+
+
+def test_a_coreset_keeps_the_moments_of_its_degree_with_few_rows(case):
+    def moments(rows):
+        x, weights = rows.nodes, rows.weights[:, 0]
+        return [weights @ term for term in (x[:, 0] ** 0, x[:, 0] * x[:, 2], x[:, 2] ** 2 * rows.y[:, 0])]
+
+    sizes = coresets(all_rows(case))
+    linear, second = next(sizes), next(sizes)
+    assert len(second.nodes) <= 20
+    assert moments(second) == pytest.approx(moments(all_rows(case)))
+    assert moments(linear) != pytest.approx(moments(all_rows(case)))
+
+
+def test_scipys_calls_are_those_that_the_oracle_saw(case):
+    seen = []
+    watched = replace(case, oracle=lambda x, theta: seen.append(len(x)) or quadratic(x, theta))
+    optimum = replace(find_optimum(case), spread=np.ones(1))
+    (outcome,) = Contest(watched, optimum, np.inf, 2).run(["scipy"])
+    judged = len(outcome.curve) * 1500
+    assert outcome.calls == sum(seen) - judged
+
+
+@pytest.mark.parametrize("name", ["wrong_model", "logistic_gradient"])
+def test_each_shortcut_is_reported_at_a_size_that_reaches_the_tolerance(name):
+    case = generate(name)
+    scipy, *shortcuts = Contest(case, find_optimum(case), 1.0, 2).run(["scipy", *SHORTCUTS])
+    assert [outcome.method for outcome in shortcuts] == list(SHORTCUTS)
+    for outcome in shortcuts:
+        assert outcome.error <= 1
+        assert sum(error <= 1 for _, error in outcome.curve) == 1
+    assert all(outcome.calls < scipy.calls / 5 for outcome in shortcuts[1:])
