@@ -4,58 +4,87 @@ It runs in the foreground, contacts nothing but its own cluster, and takes its p
 ends. `ray stop`, and `ray symmetric-run` which calls it, would also end the user's other clusters on the machine.
 """
 
-import contextlib
+import ctypes
 import os
+import select
 import shutil
 import signal
 import site
 import sys
 import tempfile
-import threading
 from pathlib import Path
 from typing import Any
 
-import psutil
+from lpigd_dist.workers.keeper import PR_SET_CHILD_SUBREAPER, kill_tree, reap
+from lpigd_dist.workers.machine import available_cpus
 
-# Set by a parent that holds our standard input open: the folder to use. The node ends when that parent does.
+MODULE = "lpigd_dist.workers.ray_node"
+# The folder to use, from a parent that owns the node. The node then ends with that parent, or at any input.
 FOLDER_VARIABLE = "LPIGD_RAY_FOLDER"
 # Ray's own processes get a throwaway home. Workers read the user's from here and hand it back to the oracle.
 HOME_VARIABLE = "LPIGD_RAY_HOME"
+# A Unix socket's path holds 103 bytes on macOS, and Ray and we add 80 to that of the temporary folder.
+LONGEST_TEMPORARY_PATH = 23
+WATCH_SECONDS = 0.2
 
-SETTINGS = {
+QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # `ray start` posts a report even then. `requests` refuses an address without a scheme before opening a socket.
     "RAY_USAGE_STATS_REPORT_URL": "nowhere",
-    # Ray's defaults take a minute to notice a frozen or partitioned node.
+}
+# Ray's defaults take a minute to notice a frozen or partitioned node; these take 8 s. The environment overrides them.
+HEALTH_CHECKS = {
     "RAY_health_check_initial_delay_ms": "1000",
     "RAY_health_check_period_ms": "500",
     "RAY_health_check_timeout_ms": "2000",
     "RAY_health_check_failure_threshold": "3",
 }
-DEFAULT_OPTIONS = (
-    "--block",
-    # Port 0 is any free one, so that several clusters can share a machine.
-    "--min-worker-port=0",
-    "--max-worker-port=0",
-    "--dashboard-agent-listen-port=0",
-)
+# Port 0 is any free one, so that several clusters can share a machine.
+FREE_PORTS = ("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0")
 
 
-def main(options: list[str]) -> None:
+def new_folder() -> Path:
+    short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMPORARY_PATH
+    return Path(tempfile.mkdtemp(prefix="lpigd-", dir=None if short else "/tmp"))
+
+
+def main(options: list[str]) -> int:
+    """Run `ray start` below this process, which stays to clear up. The user's options come last, and so win."""
     owned = os.environ.pop(FOLDER_VARIABLE, None)
-    folder = Path(owned or tempfile.mkdtemp(prefix="lpigd-"))
+    folder = Path(owned) if owned else new_folder()
+    stops: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda number, _: stops.append(number))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
-        _isolate(folder)
-        if owned:
-            threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-
-        from ray.scripts.scripts import start  # Ray reads its settings on import
-
-        os.environ["RAY_START_HOOK"] = "lpigd_dist.workers.ray_node.trim"
-        start.main([*DEFAULT_OPTIONS, f"--temp-dir={folder}", *options], prog_name="ray start")
+        command = [sys.executable, "-P", "-c", f"import {MODULE} as node; node.start()", "--block", *FREE_PORTS]
+        command += [f"--temp-dir={folder}", f"--num-cpus={available_cpus()}", *options]
+        parent, ray = os.getppid(), os.posix_spawn(sys.executable, command, _environment(folder))
+        while (code := reap(ray)) is None:
+            told, _, _ = select.select([sys.stdin] if owned else [], [], [], WATCH_SECONDS)
+            if stops or told or (owned and os.getppid() != parent):
+                return 0
+        return 0 if stops else code
     finally:
-        _clear(folder)
+        kill_tree()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    # Without this file in the home folder, Ray asks the cloud providers' metadata addresses where it is running.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    home = {"HOME": str(folder), HOME_VARIABLE: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
+    token = Path.home() / ".ray" / "auth_token"
+    defaults = HEALTH_CHECKS | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {})
+    return {**defaults, **os.environ, **QUIET, **home}
+
+
+def start() -> None:
+    from ray.scripts.scripts import start as ray_start
+
+    os.environ["RAY_START_HOOK"] = f"{MODULE}.trim"
+    ray_start.main(prog_name="ray start")
 
 
 def trim(parameters: Any, head: bool) -> None:
@@ -69,28 +98,5 @@ def trim(parameters: Any, head: bool) -> None:
         Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]  # a second of every start
 
 
-def _isolate(folder: Path) -> None:
-    # Without this file in the home folder, Ray asks the cloud providers' metadata addresses where it is running.
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ.update({HOME_VARIABLE: str(Path.home()), "PYTHONUSERBASE": site.getuserbase(), "HOME": str(folder)})
-    for name, value in SETTINGS.items():
-        os.environ.setdefault(name, value)
-
-
-def _end_with_parent(folder: Path) -> None:
-    os.read(sys.stdin.fileno(), 1)
-    _clear(folder)
-    os._exit(0)
-
-
-def _clear(folder: Path) -> None:
-    while processes := psutil.Process().children(recursive=True):
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(processes, timeout=0.05)
-    shutil.rmtree(folder, ignore_errors=True)
-
-
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    sys.exit(main(sys.argv[1:]))
