@@ -1,0 +1,234 @@
+"""The one loop that joins the solver, the journal and the workers."""
+
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from threadpoolctl import threadpool_limits
+
+from lpigd_dist.backends import open_backend
+from lpigd_dist.calls import Array, Calls
+from lpigd_dist.errors import LpigdError, OracleError, WorkerError
+from lpigd_dist.job.job import Job
+from lpigd_dist.output.files import LOG_FILE
+from lpigd_dist.output.folder import Folder
+from lpigd_dist.output.journal import open_journal
+from lpigd_dist.output.keys import fit_key, model_key
+from lpigd_dist.output.progress import Progress, open_progress
+from lpigd_dist.output.record import JournalRecord, LeftPath, Record
+from lpigd_dist.output.result import Result, Status, Step
+from lpigd_dist.output.standing import Standing
+from lpigd_dist.rounds import UNCHECKED, Rounds, open_rounds
+from lpigd_dist.solver.driver import Solver
+from lpigd_dist.solver.problem import Iteration, Problem, Solution
+from lpigd_dist.workers.scheduler import BudgetSpent, Load, Observer, Scheduler, Span
+
+__all__ = ["Callback", "open_rounds", "run_job"]
+
+Callback = Callable[[Step], object]
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def run_job(
+    job: Job,
+    *,
+    out: Path | None = None,
+    callback: Callback | None = None,
+    fresh: bool = False,
+    progress: bool = False,
+) -> Result:
+    """Fit the job, resuming from the journal in `out` if there is one. Ctrl-C and SIGTERM end it as `interrupted`."""
+    standing = Standing(job)
+    # Threads change the order of a BLAS sum, which would tie the answer to the machine's count of cores.
+    with threadpool_limits(1, user_api="blas"), _Stop() as stop, ExitStack() as stack:
+        record, folder = Record(), None
+        if out is not None:
+            folder = Folder(Path(out).absolute(), job)
+            journal = stack.enter_context(open_journal(folder.path, model_key(job.oracle), fresh))
+            key = fit_key(job.problem, job.method)
+            record = JournalRecord(journal, key, job.oracle.signature.width, job.problem.parameters)
+        with open_progress(standing, progress) as display:
+            fit = _Fit(job, standing, record, folder, display, callback)
+            status, message = fit.run(stop)
+        return fit.finish(status, message)
+
+
+class _Stop:
+    """Turns the first Ctrl-C or SIGTERM into KeyboardInterrupt, and holds back those that would spoil the ending."""
+
+    def __enter__(self) -> "_Stop":
+        self.is_armed = True
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        self._before = {number: signal.getsignal(number) for number in STOP_SIGNALS if in_main_thread}
+        self.listen()
+        return self
+
+    def listen(self) -> None:
+        for number in self._before:
+            signal.signal(number, self._handle)
+
+    def _handle(self, *_: object) -> None:
+        if self.is_armed:
+            self.is_armed = False
+            raise KeyboardInterrupt
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+class _Fit(Observer):
+    """One run of a fit."""
+
+    def __init__(
+        self,
+        job: Job,
+        standing: Standing,
+        record: Record,
+        folder: Folder | None,
+        progress: Progress,
+        callback: Callback | None,
+    ) -> None:
+        self._job = job
+        self._standing = standing
+        self._record = record
+        self._folder = folder
+        self._progress = progress
+        self._callback = callback
+        self._rounds: Rounds | None = None
+        self._solver: Solver | None = None
+        self._solution: Solution | None = None
+
+    def run(self, stop: _Stop) -> tuple[Status, str]:
+        job, log = self._job, self._folder.path / LOG_FILE if self._folder else None
+        with ExitStack() as stack:
+            try:
+                backend = stack.enter_context(closing(open_backend(job.oracle, job.run, log)))
+                stop.listen()  # Ray sets its own handler when it starts
+                scheduler = Scheduler(backend, job.oracle.signature.width, job.timeout, job.run.duplicates)
+                self._rounds = Rounds(backend, scheduler, self._record, job.method.max_calls, self)
+                ending = self._solve(self._rounds)
+            except BudgetSpent as spent:
+                reason = f"stopped by max_calls = {job.method.max_calls:,}: {spent}."
+                ending = "budget", f"{reason} {self._go_on('Raise it and run again')}"
+            except KeyboardInterrupt:
+                ending = "interrupted", f"stopped by a signal. {self._go_on('Run it again')}"
+            except (OracleError, WorkerError) as error:
+                stop.is_armed = False
+                self._report_failure(error)
+                raise
+            finally:
+                stop.is_armed = False
+            # The solver's shards may live on the backend, so it is asked while that is open.
+            self._solution = self._solution or self._best_so_far()
+            if self._rounds:
+                self._record.commit(self._rounds.oracle_calls)
+        return ending
+
+    def _best_so_far(self) -> Solution:
+        """A run that stops while it is still replaying has the journal's last theta for its answer."""
+        unreached = self._record.unreached_theta()
+        if unreached is None and self._solver:
+            return self._solver.solution()
+        if self._folder:
+            self._folder.keep_result()
+        return Solver(_started_at(self._job.problem, unreached), self._job.method).solution()
+
+    def _go_on(self, how: str) -> str:
+        if self._folder is None:
+            return "With an output folder, a fit can go on where it stopped."
+        return f"{how} to go on."
+
+    def _solve(self, rounds: Rounds) -> tuple[Status, str]:
+        """Run solvers until one has had a fair chance. Each new one replays what the journal holds for it."""
+        rounds.resume()
+        if self._folder:
+            self._folder.begin(self._record.is_resumed)
+        while True:
+            problem = _started_at(self._job.problem, self._record.rewind())
+            self._solver = Solver(problem, self._job.method, rounds.width, rounds.backend.shards)
+            try:
+                self._drive(self._solver, rounds)
+            except LeftPath:
+                self._record.leave_path()
+                continue
+            except OracleError:
+                if self._record.retry_failures(however_old=True):
+                    continue
+                raise
+            solution = self._solver.solution()
+            if solution.status == "stalled" and self._record.retry_failures(however_old=False):
+                continue
+            self._solution = solution
+            if rounds.is_unchecked:
+                raise BudgetSpent(UNCHECKED)
+            assert solution.status != "running"
+            return solution.status, solution.message
+
+    def _drive(self, solver: Solver, rounds: Rounds) -> None:
+        rounds.rounds = 0
+        self._standing.history.clear()
+        steps, replies = solver.steps(), None
+        while True:
+            try:
+                asked = steps.send(replies)
+            except StopIteration:
+                return
+            if isinstance(asked, Calls):
+                replies = rounds.answer(asked)
+            else:
+                replies = None
+                self._accept(asked)
+
+    def _accept(self, iteration: Iteration) -> None:
+        self._record.accept(iteration.theta)
+        self._count()
+        step = self._standing.add_step(iteration)
+        self._show()
+        if self._callback:
+            self._callback(step)
+
+    def tick(self, load: Load) -> None:
+        self._count()
+        self._standing.load = load
+        self._show()
+
+    def worked(self, span: Span) -> None:
+        if self._folder:
+            self._standing.timeline.add(span)
+
+    def _count(self) -> None:
+        standing, rounds = self._standing, self._rounds
+        if rounds:
+            standing.rounds, standing.oracle_calls = rounds.rounds, rounds.oracle_calls
+            standing.replayed_calls, standing.failed_calls = rounds.replayed_calls, rounds.failed_calls
+
+    def _show(self) -> None:
+        self._progress.update()
+        if self._folder and self._solver:
+            self._folder.note_running(self._standing, self._solver.solution)
+
+    def _report_failure(self, error: LpigdError) -> None:
+        self._count()
+        if self._folder and self._solver:
+            with suppress(WorkerError):  # a full disk must not hide the first error
+                self._folder.write_failure(self._standing, self._solver.solution(), error)
+
+    def finish(self, status: Status, message: str) -> Result:
+        assert self._solution
+        self._count()
+        result = self._standing.result(self._solution, status, message, self._record.warnings)
+        if self._folder:
+            self._folder.write(result, self._standing, self._solution)
+        return result
+
+
+def _started_at(problem: Problem, theta: Array | None) -> Problem:
+    if theta is None:
+        return problem
+    starts = zip(problem.parameters, theta.tolist(), strict=True)
+    return replace(problem, parameters=tuple(replace(parameter, start=start) for parameter, start in starts))

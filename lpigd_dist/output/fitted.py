@@ -1,0 +1,55 @@
+"""The file of fitted values and residuals, one line for each row."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from lpigd_dist.calls import Array
+from lpigd_dist.oracles.protocol import Signature
+from lpigd_dist.output.files import replacing
+from lpigd_dist.solver.problem import Problem
+
+# A spreadsheet runs a cell that starts with one of these as a formula.
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def write_fitted(path: Path, problem: Problem, fitted: Array, signature: Signature | None = None) -> None:
+    """Write Parquet or CSV, as the suffix says. `signature` names the categories and the `along` column."""
+    as_csv = path.suffix != ".parquet"
+    text = _as_text if as_csv else str
+    labels = signature.categories if signature else {}
+    table: dict[str, pl.Series] = {}
+    for name, values in _columns(problem, fitted, signature.along if signature else ()):
+        series = pl.Series(values, nan_to_null=True)
+        header = text(name)
+        if name in labels and header not in table:
+            series = pl.Series([text(label) for label in labels[name]]).gather(values.astype(np.intp))
+        while header in table:
+            header += "_"
+        table[header] = series
+    with replacing(path) as file:
+        if as_csv:
+            pl.DataFrame(table).write_csv(file)
+        else:
+            # Measured floats hardly compress, so the quickest codec is the best one.
+            pl.DataFrame(table).write_parquet(file, compression="lz4", statistics=False)
+
+
+def _columns(problem: Problem, fitted: Array, along: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:
+    yield from zip(problem.inputs, problem.x.T, strict=True)
+    if problem.along is not None:
+        yield from zip(along or ("along",), problem.along.T, strict=False)
+    for column, name in enumerate(problem.outputs):
+        measured = None if problem.y is None else problem.y[:, column]
+        if measured is not None:
+            yield name, measured
+        yield f"{name}_fitted", fitted[:, column]
+        if measured is not None:
+            yield f"{name}_residual", measured - fitted[:, column]
+    yield "row", np.arange(1, len(fitted) + 1) if problem.row_numbers is None else problem.row_numbers
+
+
+def _as_text(cell: str) -> str:
+    return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell

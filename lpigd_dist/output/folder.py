@@ -1,0 +1,84 @@
+"""The files of the output folder, other than the journal."""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from lpigd_dist.errors import LpigdError
+from lpigd_dist.job.job import Job
+from lpigd_dist.output import report
+from lpigd_dist.output.files import set_aside, write_text
+from lpigd_dist.output.page import Page, fit_page
+from lpigd_dist.output.result import FILE as RESULT_FILE
+from lpigd_dist.output.result import Result
+from lpigd_dist.output.standing import Standing
+from lpigd_dist.solver.problem import Solution
+
+JOB_FILE = "job.json"
+JOB_FORMAT = 1
+CSV_FILE, PARQUET_FILE = "fitted.csv", "fitted.parquet"
+# A spreadsheet holds 1,048,576 lines. Beyond them a program reads the file, and Parquet is smaller and quicker.
+MOST_CSV_ROWS = 1_048_575
+# A running fit refreshes its report's data at most this often, and spends at most this share of its time on it.
+REFRESH_SECONDS, REFRESH_SHARE = 2.0, 0.03
+
+
+class Folder:
+    def __init__(self, path: Path, job: Job) -> None:
+        self.path = path
+        self._job = job
+        self._next_refresh = 0.0
+
+    def begin(self, is_resumed: bool) -> None:
+        """Make sure that another fit's answer is not taken for this one's, should this one fail or be killed."""
+        if is_resumed:
+            return
+        self.keep_result()
+        for name in (CSV_FILE, PARQUET_FILE, report.FILE, report.DATA_FILE):
+            (self.path / name).unlink(missing_ok=True)
+
+    def keep_result(self) -> None:
+        """Set aside a result that this run will not improve on."""
+        if (self.path / RESULT_FILE).exists():
+            set_aside(self.path / RESULT_FILE)
+
+    def note_running(self, standing: Standing, solution: Callable[[], Solution]) -> None:
+        """Keep the data for `lpigd report` fresh. Cheap unless a refresh is due."""
+        began = time.monotonic()
+        if began < self._next_refresh:
+            return
+        current = solution()
+        message = "the fit was still running at this time. If it has since been killed, run it again to go on."
+        self._store(fit_page(standing.result(current, "interrupted", message), standing, current.nodes, "unfinished"))
+        self._next_refresh = began + max(REFRESH_SECONDS, (time.monotonic() - began) / REFRESH_SHARE)
+
+    def write_failure(self, standing: Standing, solution: Solution, error: LpigdError) -> None:
+        self._store(fit_page(standing.result(solution, "interrupted", str(error)), standing, solution.nodes, "failed"))
+        report.write_report(self.path)
+
+    def write(self, result: Result, standing: Standing, solution: Solution) -> None:
+        """The result comes first: it is small, and matters most."""
+        write_text(self.path / RESULT_FILE, result.to_json() + "\n")
+        self._write_job()
+        self._store(fit_page(result, standing, solution.nodes, result.status))
+        report.write_report(self.path)
+        fitted_file = self.path / (CSV_FILE if result.rows <= MOST_CSV_ROWS else PARQUET_FILE)
+        if result.fitted is None:
+            fitted_file.unlink(missing_ok=True)
+        else:
+            from lpigd_dist.output.fitted import write_fitted  # Polars is slow to load
+
+            write_fitted(fitted_file, self._job.problem, result.fitted, self._job.oracle.signature)
+
+    def _write_job(self) -> None:
+        """What `predict` builds the oracle from."""
+        if source := self._job.source:
+            stored = {"format": JOB_FORMAT, "path": str(source.path), "text": source.text}
+            write_text(self.path / JOB_FILE, json.dumps(stored | {"fingerprint": self._job.oracle.fingerprint()}))
+        else:
+            (self.path / JOB_FILE).unlink(missing_ok=True)
+
+    def _store(self, page: Page) -> None:
+        write_text(self.path / report.DATA_FILE, json.dumps({"format": report.FORMAT} | asdict(page)))

@@ -1,0 +1,205 @@
+"""What one run takes from the journal and adds to it.
+
+A resumed run starts its solver where the last one did, and replays. Until the solver has come to the last accepted
+theta, every call must be in the journal. If one is not, the replay has left the recorded path, and the solver begins
+again from that theta. The restart is recorded, so the next resume replays from there.
+"""
+
+import time
+from collections.abc import Callable, Generator, Sequence
+from itertools import islice
+
+import numpy as np
+
+from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
+from lpigd_dist.output import spot_check
+from lpigd_dist.output.journal import Fit, Journal, RecordedPath, Sample
+from lpigd_dist.output.keys import Keys, call_keys
+from lpigd_dist.output.replay import Replay
+from lpigd_dist.solver.problem import Parameter
+from lpigd_dist.workers.gather import Gather, failed_replies, take_replies
+
+# With the scheduler's ticks, no finished call waits a second for the disk.
+COMMIT_SECONDS = 0.5
+# The spot-check runs the newest sample and one up to this many iterations older: one alone may miss a change.
+SAMPLE_REACH = 10
+
+MODEL_CHANGED = "The model has changed since the journal's calls were made, so none of them was used."
+
+
+class LeftPath(Exception):
+    """The replay asks for a call that the recorded run never made."""
+
+
+class Record:
+    """The record of a run without an output folder: it remembers nothing."""
+
+    width: int | None = None
+    earlier_calls = 0
+    warnings: tuple[str, ...] = ()
+    is_resumed = False
+
+    @property
+    def replayed_calls(self) -> int:
+        return 0
+
+    @property
+    def commit_is_due(self) -> bool:
+        return False
+
+    def resume(self, width: int) -> Generator[Calls, Replies, None]:
+        """Find this fit among the earlier ones, or begin it with this width. Yields the spot-check's calls."""
+        yield from ()
+
+    def rewind(self) -> Array | None:
+        """Prepare for a solver's first round, and return the theta to start it at, or None for the job's starts."""
+        return None
+
+    def answer(self, calls: Calls, run: Callable[[Calls], Replies]) -> Replies:
+        """Replay what can be, and `run` the rest, which must report to `settled`."""
+        return run(calls)
+
+    def settled(self, indices: Indices, calls: Calls, replies: Replies) -> None:
+        """Some of the calls given to `run` have their answers."""
+
+    def commit(self, started: int) -> None:
+        """Make everything so far survive a kill, with the count of calls that this run has started."""
+
+    def accept(self, theta: Array) -> None:
+        """The solver has accepted a theta."""
+
+    def unreached_theta(self) -> Array | None:
+        """The last theta that earlier runs accepted, if this one has yet to come to it."""
+        return None
+
+    def leave_path(self) -> None:
+        """After LeftPath: go on from the last accepted theta."""
+
+    def retry_failures(self, however_old: bool) -> bool:
+        """The solver has given up. If replayed failures alone may be why, stop replaying them and return True."""
+        return False
+
+
+class JournalRecord(Record):
+    def __init__(self, journal: Journal, fit_key: str, columns: int, parameters: Sequence[Parameter] = ()) -> None:
+        self._journal = journal
+        self._fit_key = fit_key
+        self._columns = columns
+        self._parameters = parameters
+        self._fit: Fit | None = None
+        self._replay: Replay | None = None
+        self._goal: Array | None = None  # the last accepted theta, while the replay has yet to reach it
+        self._accepted: Array | None = None
+        self._running: Keys | None = None  # the keys of the calls now with the workers; None in the spot-check
+        self._failures_passed = 0  # how many of the replay's failed batches came before the last accepted theta
+        self._failed_anew = False
+        self._wants_sample = True
+        self._started = 0
+        self._committed = time.monotonic()
+
+    @property
+    def replayed_calls(self) -> int:
+        return self._replay.served if self._replay else 0
+
+    @property
+    def commit_is_due(self) -> bool:
+        return time.monotonic() - self._committed >= COMMIT_SECONDS
+
+    def resume(self, width: int) -> Generator[Calls, Replies, None]:
+        changed = self._journal.is_of_other_models
+        self._find_fit(width)
+        if self._journal.has_samples:
+            samples = list(islice(filter(self._within_bounds, self._journal.samples()), SAMPLE_REACH))
+            # Values that cannot be checked without a call outside the bounds are not served either.
+            if not samples or not (yield from spot_check.unchanged(samples[:1] + samples[1:][-1:])):
+                changed = bool(samples)
+                self._journal.begin_model()
+                self._find_fit(width)
+        self.warnings = (MODEL_CHANGED,) if changed else ()
+
+    def _find_fit(self, width: int) -> None:
+        found = self._journal.find_fit(self._fit_key)
+        self._fit = found or self._journal.add_fit(self._fit_key, width)
+        self.width, self.earlier_calls, self.is_resumed = self._fit.width, self._fit.calls, found is not None
+
+    def _within_bounds(self, sample: Sample) -> bool:
+        return all(each.min <= value <= each.max for each, value in zip(self._parameters, sample.theta, strict=False))
+
+    def rewind(self) -> Array | None:
+        assert self._fit
+        self._replay = Replay(self._journal, self.replayed_calls)
+        path = self._journal.recorded_path(self._fit)
+        self._goal, self._accepted = path.end, path.start
+        self._failures_passed, self._failed_anew = 0, False
+        return path.start
+
+    def answer(self, calls: Calls, run: Callable[[Calls], Replies]) -> Replies:
+        assert self._replay
+        keys, gather = call_keys(calls), Gather(calls, self._columns)
+        failed_before = len(self._replay.failed_batches)
+        missing = self._replay.fill(gather, keys, calls.repeat > 0)
+        if len(missing) == 0:
+            return gather.replies()
+        rest = calls.take(missing) if len(missing) < len(calls) else calls
+        if calls.needs_all and len(self._replay.failed_batches) > failed_before:
+            gather.put(missing, failed_replies(rest, self._columns, Failure("skipped", "")))
+        elif self._goal is not None:
+            raise LeftPath
+        else:
+            self._running = keys[missing]
+            gather.put(missing, run(rest))
+        return gather.replies()
+
+    def settled(self, indices: Indices, calls: Calls, replies: Replies) -> None:
+        if self._running is None:
+            return
+        self._failed_anew |= bool(replies.failures)
+        # The sample goes first, so that no value is ever on disk without one to check it by.
+        if self._wants_sample and len(replies.failures) < len(calls):
+            self._journal.add_sample(self._sample(calls, replies))
+            self._wants_sample = False
+        self._journal.add_batch(self._running[indices], calls, replies)
+
+    def _sample(self, calls: Calls, replies: Replies) -> Sample:
+        answered = np.delete(np.arange(len(calls)), list(replies.failures))
+        index = answered[self._started % len(answered)]  # so that the samples lie at different nodes
+        values = take_replies(calls, replies, np.array([index])).values
+        along = None if calls.along is None else calls.along[index]
+        return Sample(calls.x[index], calls.thetas[calls.theta_index[index]], along, values)
+
+    def commit(self, started: int) -> None:
+        assert self._fit
+        if started != self._started:
+            self._journal.set_calls(self._fit, self.earlier_calls + started)
+        self._journal.commit()
+        self._started, self._committed = started, time.monotonic()
+
+    def accept(self, theta: Array) -> None:
+        assert self._fit and self._replay
+        if self._accepted is None or not np.array_equal(theta, self._accepted):
+            if self._goal is None:
+                self._journal.add_step(self._fit, theta)
+            self._accepted, self._wants_sample = theta.copy(), True
+            self._failures_passed, self._failed_anew = len(self._replay.failed_batches), False
+        if self._goal is not None and np.array_equal(theta, self._goal):
+            self._goal = None
+
+    def unreached_theta(self) -> Array | None:
+        if self._replay:
+            return self._goal
+        fit = self._journal.find_fit(self._fit_key)
+        path = self._journal.recorded_path(fit) if fit else RecordedPath(None, None)
+        return path.start if path.end is None else path.end
+
+    def leave_path(self) -> None:
+        assert self._fit and self._goal is not None
+        self._journal.add_step(self._fit, self._goal, restart=True)
+
+    def retry_failures(self, however_old: bool) -> bool:
+        assert self._replay
+        served = self._replay.failed_batches
+        batches = served[self._failures_passed :] or (served if however_old else [])
+        if self._failed_anew or not batches:
+            return False
+        self._journal.retry_failures(batches)
+        return True

@@ -1,0 +1,44 @@
+"""report.html: one self-contained page, with no script and nothing to fetch."""
+
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, UndefinedError
+
+from lpigd_dist.errors import JobError
+from lpigd_dist.output.files import write_text
+from lpigd_dist.output.page import result_page
+from lpigd_dist.output.result import FILE as RESULT_FILE
+from lpigd_dist.output.result import Result, read_stored
+
+FORMAT = 1
+FILE = "report.html"
+DATA_FILE = "report.json"
+
+
+def write_report(folder: Path) -> Path:
+    """Render the page of a finished or running fit. It makes no calls, and leaves the journal alone."""
+    folder = Path(folder)
+    if (folder / DATA_FILE).exists():
+        page = read_stored(folder / DATA_FILE, FORMAT)
+    elif (folder / RESULT_FILE).exists():
+        page = asdict(result_page(Result.load(folder), folder.resolve().name))
+    else:
+        raise JobError(f"No fit has begun in {folder}. Give the output folder of a finished or running fit.")
+    try:
+        html = _templates().get_template("report.html").render(page=page)
+    except UndefinedError:
+        raise JobError(f"{folder / DATA_FILE} was not written by a fit. Run the fit again to replace it.") from None
+    write_text(folder / FILE, html)
+    return folder / FILE
+
+
+def notebook_html(result: Result) -> str:
+    return _templates().get_template("notebook.html").render(page=result_page(result))
+
+
+@cache
+def _templates() -> Environment:
+    loader = PackageLoader("lpigd_dist.output")
+    return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)

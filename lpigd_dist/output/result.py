@@ -1,0 +1,128 @@
+"""The answer of a fit, and its stored form."""
+
+import json
+import math
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from lpigd_dist.calls import Array
+from lpigd_dist.errors import JobError
+
+FORMAT = 1
+FILE = "result.json"
+
+Status = Literal["converged", "budget", "stalled", "interrupted"]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """How the fit stood after one iteration. `callback` gets each, and `Result.history` keeps them."""
+
+    names: tuple[str, ...] = field(repr=False)
+    theta: Array
+    loss: float | None
+    error_estimate: float | None
+    nodes: int
+    rounds: int
+    calls: int  # so far, replayed ones included
+    seconds: float
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        return dict(zip(self.names, self.theta.tolist(), strict=True))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """The fields of result.json, in its order. A value that does not exist is None."""
+
+    status: Status
+    message: str
+    parameters: dict[str, float]
+    stderr: dict[str, float | None]
+    covariance: list[list[float | None]] | None
+    at_bound: list[str]
+    stderr_robust: dict[str, float | None]
+    unidentified: list[str]
+    rmse: dict[str, float | None]
+    warnings: list[str]
+    loss: float | None
+    error_estimate: float | None
+    rows: int
+    nodes: int
+    rounds: int
+    oracle_calls: int
+    replayed_calls: int
+    failed_calls: int
+    seconds: float
+    history: tuple[Step, ...] = field(default=(), kw_only=True)
+    fitted: Array | None = field(default=None, kw_only=True)  # (rows, outputs)
+
+    @property
+    def format(self) -> int:
+        return FORMAT
+
+    @property
+    def theta(self) -> Array:
+        return np.array(list(self.parameters.values()), dtype=float)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT} | {name: getattr(self, name) for name in _STORED}
+
+    def to_json(self) -> str:
+        """One field a line, which stays readable however large the covariance is."""
+        lines = (f'  "{name}": {json.dumps(value, allow_nan=False)}' for name, value in self.to_dict().items())
+        return "{\n" + ",\n".join(lines) + "\n}"
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Result":
+        return cls(**{name: stored[name] for name in _STORED})
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Result":
+        """Read an output folder or its result.json. `history` and `fitted` are not part of that file."""
+        file = Path(path, FILE) if Path(path).is_dir() else Path(path)
+        stored = read_stored(file, FORMAT)
+        try:
+            result = cls.from_dict(stored)
+            usable = all(map(math.isfinite, result.parameters.values()))
+        except (KeyError, TypeError, AttributeError):
+            usable = False
+        if not usable:
+            raise JobError(f"{file} is not the result of a fit. Give a fit's output folder, or its {FILE}.")
+        return result
+
+    def __repr__(self) -> str:
+        from lpigd_dist.output.summary import summary
+
+        return summary(self)
+
+    def _repr_html_(self) -> str:
+        from lpigd_dist.output.report import notebook_html
+
+        return notebook_html(self)
+
+
+_STORED = tuple(each.name for each in fields(Result) if not each.kw_only)
+
+
+def number(value: float | None) -> float | None:
+    """A plain float, or None for a value that does not exist."""
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def read_stored(file: Path, newest: int) -> dict[str, Any]:
+    """A JSON file that a fit wrote, in any format up to `newest`."""
+    try:
+        stored = json.loads(file.read_bytes())
+        newer = stored["format"] > newest
+    except OSError as error:
+        raise JobError(f"Cannot read {file}: {error.strerror}. Give the output folder of a fit.") from None
+    except (ValueError, KeyError, TypeError):
+        raise JobError(f"{file} was not written by a fit. Give the output folder of a fit.") from None
+    if newer:
+        raise JobError(f"{file} has format {stored['format']}, from a later release. Upgrade lpigd-dist to read it.")
+    return stored

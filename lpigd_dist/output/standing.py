@@ -1,0 +1,83 @@
+"""How a running fit stands: what the progress display, the report and the result are all made from."""
+
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lpigd_dist.calls import Array
+from lpigd_dist.job.job import Job
+from lpigd_dist.output.result import Result, Status, Step, number
+from lpigd_dist.output.timeline import Timeline
+from lpigd_dist.solver.problem import Iteration, Solution
+from lpigd_dist.workers.scheduler import Load
+
+
+@dataclass
+class Standing:
+    job: Job
+    began: float = field(default_factory=time.monotonic)
+    rounds: int = 0
+    oracle_calls: int = 0
+    replayed_calls: int = 0
+    failed_calls: int = 0
+    load: Load | None = None
+    history: list[Step] = field(default_factory=list)
+    timeline: Timeline = field(default_factory=Timeline)
+
+    def __post_init__(self) -> None:
+        self._names = tuple(parameter.name for parameter in self.job.problem.parameters)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
+
+    @property
+    def tolerance(self) -> float | None:
+        """What the error estimate must fall below, unless the job's goal is in another unit."""
+        return self.job.method.tolerance if self.job.method.epsilon is None else None
+
+    def add_step(self, iteration: Iteration) -> Step:
+        step = Step(
+            names=self._names,
+            theta=iteration.theta.copy(),
+            loss=number(iteration.loss),
+            error_estimate=number(iteration.error_estimate),
+            nodes=int(iteration.nodes),
+            rounds=self.rounds,
+            calls=self.oracle_calls + self.replayed_calls,
+            seconds=self.seconds,
+        )
+        self.history.append(step)
+        return step
+
+    def result(self, solution: Solution, status: Status, message: str, warnings: tuple[str, ...] = ()) -> Result:
+        covariance = solution.covariance
+        return Result(
+            status=status,
+            message=message,
+            parameters=dict(zip(self._names, solution.theta.tolist(), strict=True)),
+            stderr=dict(zip(self._names, _numbers(solution.stderr), strict=True)),
+            covariance=None if covariance is None else _numbers(covariance),
+            at_bound=list(solution.at_bound),
+            stderr_robust=dict(zip(self._names, _numbers(solution.stderr_robust), strict=True)),
+            unidentified=list(solution.unidentified),
+            rmse={name: number(value) for name, value in solution.rmse.items()},
+            warnings=[*self.job.warnings, *warnings, *solution.warnings],
+            loss=number(solution.loss),
+            error_estimate=number(solution.error_estimate),
+            rows=len(self.job.problem.x),
+            nodes=len(solution.nodes),
+            rounds=self.rounds,
+            oracle_calls=self.oracle_calls,
+            replayed_calls=self.replayed_calls,
+            failed_calls=self.failed_calls,
+            seconds=round(self.seconds, 3),
+            history=tuple(self.history),
+            fitted=solution.fitted,
+        )
+
+
+def _numbers(array: Array) -> list:
+    """Nested lists of floats, with None for what is not finite."""
+    return np.where(np.isfinite(array), array.astype(object), np.array(None)).tolist()

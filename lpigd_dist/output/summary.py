@@ -1,0 +1,123 @@
+"""The closing table: each parameter to the precision that its standard error supports."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lpigd_dist.output.result import Result
+
+# Sampling noise alone seldom makes a robust error this many times the plain one.
+MUCH_LARGER = 1.5
+# More lines than this scroll the verdict out of sight.
+MOST_PARAMETERS = 50
+# Without a standard error, as many digits as a reader copies.
+PLAIN_DIGITS = 6
+
+ROBUST_ADVICE = (
+    "Use the robust errors: the residuals are correlated or unequal, "
+    "which makes the plain ones up to {ratio:.1f} times too small."
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Text cells, shared by the terminal, the notebook and the report."""
+
+    header: tuple[str, ...]
+    lines: list[tuple[str, ...]]
+    notes: list[str]
+
+
+def rounded(value: float, error: float | None, *others: float | None) -> tuple[str, ...]:
+    """The value, down to the second digit of its error; then each error to two digits."""
+    if not error:
+        return f"{value:.{PLAIN_DIGITS}g}", *(_two_digits(each) for each in (error, *others))
+    last = _exponent(error) - 1
+    first = max(_exponent(value), last + 1) if value else last + 1
+    last = max(last, first - 15)  # a float has no more digits
+    value = round(value, -last) + 0.0  # adding zero drops the sign of -0.0
+    text = f"{value:.{max(-last, 0)}f}" if -4 <= first < 6 else f"{value:.{first - last}e}"
+    return text, *(_two_digits(each) for each in (error, *others))
+
+
+def _exponent(value: float) -> int:
+    """The power of ten of the first digit, after rounding to two digits."""
+    return int(f"{value:.1e}".partition("e")[2])
+
+
+def _two_digits(error: float | None) -> str:
+    if not error:
+        return "-" if error is None else "0"
+    first = _exponent(error)
+    return f"{round(error, 1 - first):.{max(1 - first, 0)}f}" if -4 <= first < 6 else f"{error:.1e}"
+
+
+def robust_ratio(result: "Result") -> float:
+    """The largest ratio of a robust standard error to the plain one."""
+    pairs = ((plain, result.stderr_robust.get(name)) for name, plain in result.stderr.items())
+    return max((robust / plain for plain, robust in pairs if plain and robust), default=math.nan)
+
+
+def parameter_table(result: "Result") -> Table:
+    ratio = robust_ratio(result)
+    columns, notes = {"stderr": result.stderr}, []
+    if ratio >= MUCH_LARGER:
+        columns = {"stderr_robust": result.stderr_robust} | columns
+        notes.append(ROBUST_ADVICE.format(ratio=ratio))
+    remarks = dict.fromkeys(result.at_bound, "at a bound") | dict.fromkeys(result.unidentified, "unidentified")
+    lines = [
+        (name, *rounded(value, *(errors.get(name) for errors in columns.values())), remarks.get(name, ""))
+        for name, value in list(result.parameters.items())[:MOST_PARAMETERS]
+    ]
+    if hidden := len(result.parameters) - len(lines):
+        notes.append(f"{hidden:,} more parameters are in the result's `parameters`.")
+    return Table(("parameter", "value", *columns, ""), lines, notes)
+
+
+def figures(result: "Result") -> list[str]:
+    """Short phrases: how well the model fits, then what the fit cost."""
+    rmse = ", ".join(f"{name} {value:.4g}" for name, value in result.rmse.items() if value is not None)
+    quality = [
+        f"loss {result.loss:.6g}" if result.loss is not None else "",
+        f"rmse: {rmse}" if rmse else "",
+        f"error estimate {result.error_estimate:.2g}" if result.error_estimate is not None else "",
+    ]
+    cost = [
+        counted(result.oracle_calls, "call"),
+        f"{result.replayed_calls:,} replayed" if result.replayed_calls else "",
+        f"{result.failed_calls:,} failed" if result.failed_calls else "",
+        f"{counted(result.nodes, 'node')} for {counted(result.rows, 'row')}",
+        counted(result.rounds, "round"),
+        duration(result.seconds),
+    ]
+    return list(filter(None, ("; ".join(filter(None, quality)), ", ".join(filter(None, cost)))))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelt out, so that it cannot steer a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def summary(result: "Result") -> str:
+    """The verdict, the parameters, the figures and the warnings, as plain text."""
+    table = parameter_table(result)
+    cells = [[printable(cell) for cell in line] for line in (table.header, *table.lines)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligned = [
+        "  ".join(["", name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), remark]).rstrip()
+        for name, *numbers, remark in cells
+    ]
+    closing = [*table.notes, *figures(result), *(f"warning: {warning}" for warning in result.warnings)]
+    return "\n".join([printable(f"{result.status}: {result.message}"), "", *aligned, "", *map(printable, closing)])

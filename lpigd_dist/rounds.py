@@ -1,0 +1,134 @@
+"""Answering rounds of calls: from the journal where it has them, else from the workers, within the budget."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from lpigd_dist.backends import open_backend
+from lpigd_dist.calls import Calls, Indices, Replies
+from lpigd_dist.oracles.protocol import Oracle
+from lpigd_dist.output.files import LOG_FILE
+from lpigd_dist.output.journal import open_journal
+from lpigd_dist.output.keys import model_key
+from lpigd_dist.output.record import JournalRecord, Record
+from lpigd_dist.workers.protocol import Backend, RunSettings
+from lpigd_dist.workers.scheduler import BudgetSpent, Load, Observer, Scheduler, Span
+
+Outcome = TypeVar("Outcome")
+
+UNCHECKED = "too few are left to check that the model is still the journal's"
+
+
+class Rounds(Observer):
+    """`record` remembers across runs, or nothing at all. `watcher` is told of ticks and of ended batches."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        scheduler: Scheduler,
+        record: Record,
+        max_calls: int | None = None,
+        watcher: Observer | None = None,
+    ) -> None:
+        self.backend = backend
+        self.rounds = 0
+        self.is_unchecked = False  # the budget could not pay for the spot-check, so this run only replays
+        self._scheduler = scheduler
+        self._record = record
+        self._max_calls = max_calls
+        self._watcher = watcher or Observer()
+
+    @property
+    def width(self) -> int:
+        return self._record.width or self.backend.width()
+
+    @property
+    def oracle_calls(self) -> int:
+        return self._scheduler.started
+
+    @property
+    def failed_calls(self) -> int:
+        return self._scheduler.failed
+
+    @property
+    def replayed_calls(self) -> int:
+        return self._record.replayed_calls
+
+    def resume(self) -> None:
+        """Take up what earlier runs left, if a spot-check finds the oracle unchanged. It comes before any round."""
+        try:
+            _drive(self._record.resume(self.backend.width()), self._run)
+        except BudgetSpent:
+            # New values must not join old ones that may come from another model.
+            self.is_unchecked = True
+
+    def answer(self, calls: Calls) -> Replies:
+        """Raises BudgetSpent, before any call, if the budget cannot pay for the whole round."""
+        replies = self._record.answer(calls, self._run)
+        self.rounds += 1
+        return replies
+
+    def drive(self, asks: Generator[Calls, Replies, Outcome]) -> Outcome:
+        """Answer each round that a generator yields, and return what it returns."""
+        return _drive(asks, self.answer)
+
+    def _run(self, calls: Calls) -> Replies:
+        if self.is_unchecked:
+            raise BudgetSpent(UNCHECKED)
+        if self._max_calls is not None:
+            self._scheduler.budget = self._max_calls - self._record.earlier_calls
+            spent = self._record.earlier_calls + self.oracle_calls
+            if spent + len(calls) > self._max_calls:
+                raise BudgetSpent(f"{spent:,} are spent and the next round needs {len(calls):,}")
+        try:
+            return self._scheduler.run(calls, self)
+        finally:
+            self._record.commit(self.oracle_calls)
+
+    def starting(self, calls: int) -> None:
+        # Under a budget a call is counted on disk before it starts, or each kill would give some away.
+        if self._max_calls is not None:
+            self._record.commit(self.oracle_calls + calls)
+
+    def settled(self, indices: Indices, calls: Calls, replies: Replies) -> None:
+        self._record.settled(indices, calls, replies)
+        self._commit_if_due()
+
+    def tick(self, load: Load) -> None:
+        self._commit_if_due()
+        self._watcher.tick(load)
+
+    def worked(self, span: Span) -> None:
+        self._watcher.worked(span)
+
+    def _commit_if_due(self) -> None:
+        if self._record.commit_is_due:
+            self._record.commit(self.oracle_calls)
+
+
+@contextmanager
+def open_rounds(
+    oracle: Oracle, settings: RunSettings, timeout: float | None = None, out: Path | None = None
+) -> Iterator[Rounds]:
+    """Workers that answer any rounds of calls, through a journal in `out` if it is given."""
+    with ExitStack() as stack:
+        record, log = Record(), None
+        if out is not None:
+            out = Path(out).absolute()
+            journal = stack.enter_context(open_journal(out, model_key(oracle)))
+            record, log = JournalRecord(journal, "", oracle.signature.width), out / LOG_FILE
+        backend = stack.enter_context(closing(open_backend(oracle, settings, log)))
+        rounds = Rounds(backend, Scheduler(backend, oracle.signature.width, timeout, settings.duplicates), record)
+        rounds.resume()
+        record.rewind()
+        yield rounds
+
+
+def _drive(asks: Generator[Calls, Replies, Outcome], answer: Callable[[Calls], Replies]) -> Outcome:
+    try:
+        calls = next(asks)
+        while True:
+            calls = asks.send(answer(calls))
+    except StopIteration as end:
+        return end.value
