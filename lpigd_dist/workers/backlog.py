@@ -37,7 +37,7 @@ class Backlog:
         self._queue = deque([Waiting(np.arange(len(calls)))])
         self._settled = np.zeros(len(calls), dtype=bool)
         self._gather = Gather(calls, columns)
-        self._failures: dict[int, list[Failure]] = {}
+        self._failures: dict[int, list[tuple[str, str]]] = {}  # each attempt's worker and kind
         self._losses: Counter[int] = Counter()
         self._useless = False
 
@@ -47,14 +47,17 @@ class Backlog:
 
     def take(self, worker: str, size: int, alone: bool) -> Indices | None:
         """Up to `size` waiting calls, retries first. `alone` says that there is no other worker."""
+        suspected = False
         for place, entry in enumerate(self._queue):
-            if alone or entry.avoid != worker:
-                size = 1 if entry.singly else size
+            if entry.avoid == worker and not alone:
+                suspected = True  # it starts nothing new until its failure has had a second opinion
+            elif entry.singly or not suspected:
+                size = min(1 if entry.singly else size, len(entry.indices))
                 if size < len(entry.indices):
                     self._queue[place] = Waiting(entry.indices[size:], entry.singly, entry.avoid)
                 else:
                     del self._queue[place]
-                self.waiting -= min(size, len(entry.indices))
+                self.waiting -= size
                 return entry.indices[:size]
         return None
 
@@ -66,7 +69,7 @@ class Backlog:
         self._requeue(Waiting(indices))
 
     def receive(self, worker: str, indices: Indices, replies: Replies) -> Indices:
-        """Settle a batch's values and lasting failures, queue the rest again, and return the settled positions."""
+        """Queue a batch's calls that deserve another attempt, and return the positions of the others."""
         final = np.ones(len(indices), dtype=bool)
         retries: dict[tuple[bool, str | None], list[int]] = {}
         for position, failure in replies.failures.items():
@@ -78,14 +81,19 @@ class Backlog:
                 retries.setdefault(retry, []).append(position)
         for (singly, avoid), positions in retries.items():
             self._requeue(Waiting(indices[positions], singly, avoid))
-        if self._failures:
-            self._note_mended(indices, replies)
         return np.flatnonzero(final)
 
-    def settle(self, indices: Indices, replies: Replies) -> None:
+    def settle(self, indices: Indices, replies: Replies) -> set[str]:
+        """Keep final replies, and return the workers on which the answered calls had failed."""
         self._gather.put(indices, replies)
         self._settled[indices] = True
         self.unsettled -= len(indices)
+        if not self._failures:
+            return set()
+        answered = (call for position, call in enumerate(indices.tolist()) if position not in replies.failures)
+        mended = [attempt for call in answered for attempt in self._failures.pop(call, ())]
+        self._flaky.update(kind for _, kind in mended if kind != "timeout")  # timeouts stay too dear to try often
+        return {worker for worker, kind in mended if kind in ("error", "invalid")}
 
     def replies(self) -> Replies:
         if self.unsettled:
@@ -101,20 +109,13 @@ class Backlog:
         if killed and batched:
             return True, None  # any call of the batch may be the culprit
         history = self._failures.setdefault(call, [])
-        history.append(failure)
+        history.append((worker, failure.kind))
         left = (FLAKY_ATTEMPTS if failure.kind in self._flaky else ATTEMPTS[failure.kind]) - len(history)
         if left <= 0:
             self._flaky.discard(failure.kind)
             return None
         # Singly, since one row can fail a whole vectorized block.
         return True, worker if left == 1 and not killed else None
-
-    def _note_mended(self, indices: Indices, replies: Replies) -> None:
-        for position, call in enumerate(indices.tolist()):
-            if call in self._failures and position not in replies.failures:
-                # Timeouts stay too dear to try often.
-                history = self._failures.pop(call)
-                self._flaky.update(f.kind for f in history if f.kind != "timeout")
 
     def _requeue(self, entry: Waiting) -> None:
         self._queue.appendleft(entry)

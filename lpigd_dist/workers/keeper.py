@@ -12,15 +12,14 @@ import select
 import signal
 import sys
 
-PR_SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36  # from linux/prctl.h
 # A fork of the owner keeps the lifeline open, so the owner is also looked for this often.
 WATCH_SECONDS = 1.0
 
 
 def keep(lifeline: int, channel: int, command: list[str]) -> None:
     """Run the command until it ends or the lifeline closes, and write its exit code to the lifeline."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
     signals, alarm = os.pipe()
     os.set_blocking(alarm, False)
     signal.set_wakeup_fd(alarm)
@@ -29,17 +28,27 @@ def keep(lifeline: int, channel: int, command: list[str]) -> None:
         signal.signal(number, lambda *_: None)
     owner = os.getppid()
     os.set_inheritable(lifeline, False)
-    worker = os.posix_spawn(command[0], command, os.environ)
+    if not (worker := os.fork()):
+        prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # no worker runs unkept
+        os.execv(command[0], command)
     os.close(channel)
     while os.getppid() == owner:
         ready, _, _ = select.select([lifeline, signals], [], [], WATCH_SECONDS)
         if lifeline in ready:
-            return
+            break
         if ready:
             os.read(signals, 4096)
         if (code := reap(worker)) is not None:
             os.write(lifeline, str(code).encode())
             return
+    if sys.platform == "linux":  # elsewhere its children can be found only while it lives
+        os.kill(worker, signal.SIGKILL)
+        os.waitpid(worker, 0)
+
+
+def prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
 def reap(worker: int) -> int | None:
@@ -56,7 +65,7 @@ def kill_tree() -> None:
         while True:
             if os.waitpid(-1, os.WNOHANG)[0]:
                 continue
-            import psutil  # a worker that ended in good order never pays for this import
+            import psutil  # a worker without children never pays for this import
 
             for process in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):

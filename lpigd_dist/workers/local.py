@@ -37,6 +37,7 @@ class LocalBackend:
         self._busy: set[str] = set()
         self._failed_set_ups: Counter[str] = Counter()
         self._has_worked = False
+        self._given_up: list[tuple[str, LpigdError]] = []
         self._error: LpigdError = WorkerError("the workers have been closed")
         self._selector = selectors.DefaultSelector()
         self._bell, self._bell_push = socket.socketpair()
@@ -128,6 +129,9 @@ class LocalBackend:
         if process.ready:
             self._has_worked = True
             del self._failed_set_ups[name]
+        # If every set-up fails, the error says it all.
+        while self._given_up and self.workers():
+            logger.warning("Going on without %s: %s", *self._given_up.pop())
 
     def _set_up_failed(self, name: str, error: LpigdError, may_mend: bool) -> None:
         self._retire(name)
@@ -135,8 +139,8 @@ class LocalBackend:
         self._failed_set_ups[name] += 1
         if may_mend and self._failed_set_ups[name] < SET_UP_ATTEMPTS:
             self._spawn(name)
-        elif self._has_worked and self._processes:
-            logger.warning("Going on without worker %s: %s", name, error)
+        else:
+            self._given_up.append((name, error))
 
 
 def _plan(settings: RunSettings) -> dict[str, dict[str, str]]:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lpigd_dist.calls import Calls, Failure, Indices, Replies
-from lpigd_dist.errors import LpigdError, OracleError
+from lpigd_dist.errors import LpigdError
 from lpigd_dist.workers.backlog import Backlog
 from lpigd_dist.workers.gather import failed_replies, take_replies
 from lpigd_dist.workers.pace import Pace
 from lpigd_dist.workers.protocol import Backend, Died, Finished
+from lpigd_dist.workers.roster import Roster
 
 # Often enough for a progress display, and for a commit every second.
 TICK_SECONDS = 0.2
@@ -20,10 +21,6 @@ TICK_SECONDS = 0.2
 TRANSIT_SECONDS = 0.25
 # A batch that nobody needs may run on for about what it costs to replace its worker.
 UNUSED_SECONDS = 2.0
-# A worker whose oracle is busy rests for the first of these, doubling up to the second.
-FIRST_REST_SECONDS, LONGEST_REST_SECONDS = 0.1, 30.0
-# A licence that a colleague holds overnight is waited for; one that never comes is an error.
-BUSY_SECONDS = 24 * 3600.0
 
 Outcome = Literal["done", "failed", "lost", "unused"]
 
@@ -102,8 +99,7 @@ class Scheduler:
         self._pace = Pace(timeout)
         self._flaky: set[str] = set()
         self._flights: dict[str, _Flight] = {}
-        self._rests: dict[str, tuple[float, float]] = {}  # a worker's last rest: its end and its length
-        self._busy_since: float | None = None
+        self._roster = Roster()
         self._next_tick = 0.0
         self._observer = Observer()
 
@@ -126,7 +122,7 @@ class Scheduler:
         return backlog.replies()
 
     def _step(self, backlog: Backlog) -> None:
-        workers = self._backend.workers()
+        workers = self._roster.sound(self._backend.workers(), time.monotonic())
         idle = self._idle(workers)
         idle = [worker for worker in idle if not self._feed(backlog, worker, len(workers))]
         due = self._duplicate(idle) if idle and self._duplicates else math.inf
@@ -142,9 +138,9 @@ class Scheduler:
         """Take the batches that end in this time, and kill those that should have."""
         # Read before waiting: a batch is overdue only if the backend had nothing for it after its time was up.
         now = time.monotonic()
-        for event in self._backend.wait(patience):
-            if event.worker in self._flights:
-                self._land(backlog, self._flights.pop(event.worker), event)
+        events = [event for event in self._backend.wait(patience) if event.worker in self._flights]
+        for flight, event in [(self._flights.pop(event.worker), event) for event in events]:
+            self._land(backlog, flight, event)
         for flight in list(self._flights.values()):
             unused = flight.unused_since is not None and now > flight.unused_since + UNUSED_SECONDS
             if unused or now > flight.start + self._timeout + TRANSIT_SECONDS:
@@ -160,7 +156,7 @@ class Scheduler:
     def _idle(self, workers: Sequence[str]) -> list[str]:
         """Workers that can take a batch, the best first."""
         now = time.monotonic()
-        idle = [w for w in workers if w not in self._flights and (w not in self._rests or self._rests[w][0] <= now)]
+        idle = [w for w in workers if w not in self._flights and not self._roster.is_resting(w, now)]
         return sorted(idle, key=self._pace.is_suspect)
 
     def _feed(self, backlog: Backlog, worker: str, workers: int) -> bool:
@@ -226,20 +222,11 @@ class Scheduler:
         failed = kinds["error"] + kinds["invalid"] + bool(kinds["crash"] + kinds["timeout"])
         self.failed += failed
         if len(replies.failures) < len(flight.indices):
-            self._busy_since = None
+            self._roster.answered(flight.worker)
         if kinds["busy"]:
-            self._rest(flight.worker, next(f for f in replies.failures.values() if f.kind == "busy"))
-        else:
-            self._rests.pop(flight.worker, None)
+            busy = next(failure for failure in replies.failures.values() if failure.kind == "busy")
+            self._roster.busy(flight.worker, busy, time.monotonic())
         return failed
-
-    def _rest(self, worker: str, failure: Failure) -> None:
-        now = time.monotonic()
-        self._busy_since = self._busy_since or now
-        if now > self._busy_since + BUSY_SECONDS:
-            raise OracleError(f"the oracle has been busy for {BUSY_SECONDS / 3600:g} hours: {failure.message}")
-        length = min(2 * self._rests[worker][1], LONGEST_REST_SECONDS) if worker in self._rests else FIRST_REST_SECONDS
-        self._rests[worker] = now + length, length
 
     def _leave_to_twin(self, flight: _Flight) -> bool:
         """Whether another worker still runs the batch, and may do better."""
@@ -268,5 +255,6 @@ class Scheduler:
             return
         if len(final) < len(indices):
             indices, batch, replies = indices[final], batch.take(final), take_replies(batch, replies, final)
-        backlog.settle(indices, replies)
+        for worker in backlog.settle(indices, replies) - {flight.worker}:
+            self._roster.strike(worker, time.monotonic())
         self._observer.settled(indices, batch, replies)
