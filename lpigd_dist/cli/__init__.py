@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import lpigd_dist
-from lpigd_dist.cli import bench_calls, fit, results, theory
+from lpigd_dist.cli import bench_calls, fit, results, serve, theory
 from lpigd_dist.cli.status import BAD_INPUT, FAILED, INTERRUPTED
 from lpigd_dist.errors import JobError, LpigdError
 
@@ -15,7 +15,7 @@ from lpigd_dist.errors import JobError, LpigdError
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure calls, dispatch and scaling.")
 
-for command in (fit.demo, fit.fit, results.predict, results.report, theory.theory):
+for command in (fit.demo, fit.fit, results.predict, results.report, serve.serve, theory.theory):
     app.command()(command)
 bench.command()(bench_calls.calls)
 app.add_typer(bench, name="bench")

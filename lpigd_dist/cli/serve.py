@@ -34,16 +34,11 @@ def serve(
 ) -> None:
     """Host a job's oracle for fits that run elsewhere. It needs no data file, and prints its URL when ready."""
     import logging
-    from dataclasses import replace
 
     from lpigd_dist.job.load import load_hosted
     from lpigd_dist.service import server
     from lpigd_dist.service.listening import ServeSettings
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True)
-    if workers is not None and workers < 1:
-        raise typer.BadParameter("it must be at least 1.", param_hint="--workers")
-    hosted = load_hosted(job)
-    hosted = replace(hosted, run=replace(hosted.run, workers=workers or hosted.run.workers))
     settings = ServeSettings(listen, tls_cert, tls_key, client_ca, tokens, insecure, health_listen, oracle_log)
-    server.serve(hosted, settings, typer.echo)
+    server.serve(load_hosted(job, workers=workers), settings, typer.echo)
