@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from lpigd_dist.coordinator import run_job
 from lpigd_dist.errors import JobError
 from lpigd_dist.job.arrays import Arrays, name_arrays
 from lpigd_dist.job.header import Wanted
@@ -77,6 +76,8 @@ def launch_job(
     fresh: bool = False,
     progress: bool = False,
 ) -> Result:
+    from lpigd_dist.coordinator import run_job  # with SciPy, for which a mistake in the job need not wait
+
     if callback is not None and not callable(callback):
         raise JobError(f"callback is {callback!r}. Give a function of one argument.")
     if start is not None:

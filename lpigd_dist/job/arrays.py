@@ -1,6 +1,6 @@
 """Arrays and data frames from Python, named as the columns of one table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,14 +24,19 @@ class Arrays:
     keys: dict[str, Any] = field(default_factory=dict)
 
     def add(self, argument: str, columns: Columns) -> list[str]:
-        rows = len(self.columns[0][1]) if self.columns else None
+        """The columns' names in the table. One that x already holds is not added again."""
+        names, held = [], dict(self.columns)
         for name, cells in columns:
-            if rows is not None and len(cells) != rows:
+            rows = len(self.columns[0][1]) if self.columns else len(cells)
+            if len(cells) != rows:
                 raise JobError(f"{argument} has {len(cells):,} rows, but x has {rows:,}. Give one for each row of x.")
-            if any(name == taken for taken, _ in self.columns):
-                raise JobError(f"{argument} brings a second column called {name!r}. Rename it, or pass its name.")
-        self.columns += columns
-        return [name for name, _ in columns]
+            if name not in held:
+                self.columns.append((name, cells))
+            elif not _series(name, cells).equals(_series(name, held[name])):
+                name = f"{argument}.{name}"
+                self.columns.append((name, cells))
+            names.append(name)
+        return names
 
     def rows(self, data: DataTable, wanted: Wanted) -> Rows:
         """Messages count rows from 0, as Python does."""
@@ -45,13 +50,16 @@ def name_arrays(x: Any, y: Any, keys: Mapping[str, Any]) -> Arrays:
     """Wherever `y` or a [data] key holds values, they join the table and the key gets their names."""
     arrays = Arrays(keys=dict(keys))
     in_x = arrays.add("x", [] if x is None else _columns(x, "x", keys.get("inputs")))
-    if _is_names(y):
+    if _names_columns("y", y):
         arrays.keys["outputs"] = y
     elif y is not None:
-        names = arrays.add("y", _columns(y, "y", keys.get("outputs")))
+        columns = _columns(y, "y", keys.get("outputs"))
+        names = arrays.add("y", columns)
+        if "outputs" in keys and names != [name for name, _ in columns]:
+            raise JobError("x and y hold different columns under one name. Rename one, or leave it out of x.")
         arrays.keys.setdefault("outputs", names)
     for key in ("group", "along", "signals"):
-        if key in keys and not _is_names(keys[key]):
+        if isinstance(keys.get(key), Sized) and len(keys[key]) and not _names_columns(key, keys[key]):
             names = arrays.add(key, _columns(keys[key], key, None))
             if key == "group" and len(names) > 1:
                 raise JobError(f"group has {len(names)} columns. Give one label for each row.")
@@ -87,10 +95,10 @@ def _name_sigma(sigma: Any, arrays: Arrays) -> Any:
     return arrays.add("sigma", [(f"sigma[{index}]", cells) for index, (_, cells) in enumerate(columns)])
 
 
-def _is_names(value: Any) -> bool:
-    """Whether this names columns. A list of labels, one a row, repeats some."""
-    if isinstance(value, list | tuple):
-        return all(isinstance(name, str) for name in value) and len(set(value)) == len(value)
+def _names_columns(argument: str, value: Any) -> bool:
+    """A list of text is names, except as a `group`, where it is a label for each row."""
+    if isinstance(value, list | tuple) and argument != "group":
+        return bool(value) and all(isinstance(name, str) for name in value)
     return isinstance(value, str)
 
 

@@ -9,10 +9,11 @@ import csv
 import gzip
 import io
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 import polars as pl
@@ -22,8 +23,11 @@ from lpigd_dist.errors import JobError
 from lpigd_dist.job.header import TITLE_LINES, Block, Wanted, count_matches, locate, pick
 from lpigd_dist.job.schema import Dialect
 
+if TYPE_CHECKING:
+    from _csv import Reader
+
 CHUNK = 1 << 22  # characters: polars' set-up is negligible at this size, and so is the memory
-SEPARATORS = ("\t", ";", ",", "|", " ")
+SEPARATORS = ("\t", ";", ",", "|")  # a lone column takes the first, which leaves its decimal commas whole
 
 
 @dataclass(frozen=True)
@@ -55,26 +59,34 @@ def _next_chunk(stream: TextIO) -> str:
 
 def _find_header(top: list[str], wanted: Wanted, dialect: Dialect, path: Path) -> tuple[list[str], str, int]:
     """The first line, and the separator, that give the job's columns; or those that come nearest."""
-    separators = [dialect.separator] if dialect.separator else [s for s in SEPARATORS if s != dialect.decimal]
-    best: tuple[tuple[int, bool], list[str], str, int] | None = None
-    for index, text in enumerate(top):
-        if index + 1 in dialect.skip_lines or not text.strip():
-            continue
-        for separator in separators:
-            reader = csv.reader([text.lstrip("\ufeff#"), *top[index + 1 :]], delimiter=separator, skipinitialspace=True)
-            with contextlib.suppress(csv.Error):
-                header = next(reader)
-                score = (count_matches(wanted, header), len(header) > 1 and separator != " ")
-                if best is None or score > best[0]:
-                    best = score, header, separator, index + reader.line_num
-        if best and best[0][0] == len(wanted.required):
+    candidates = []
+    for header, separator, line in _possible_headers(top, dialect):
+        found = count_matches(wanted, header)
+        if found == len(wanted.required) and len(header) > 1:
+            return header, separator, line
+        candidates.append(((found, len(header) > 1 and separator != " "), (header, separator, line)))
+        if found == len(wanted.required) and separator == SEPARATORS[-1]:
             break
-    if best is None:
+    if not candidates:
         raise JobError(f"{path} is empty. It needs a line of column names, then the rows.")
-    _, header, separator, line = best
-    if len(header) == 1 and not dialect.separator:  # one column: a comma in it is a mistake or a decimal mark
-        separator = "\t"
-    return header, separator, line
+    return max(candidates, key=lambda candidate: candidate[0])[1]
+
+
+def _possible_headers(top: list[str], dialect: Dialect) -> Iterator[tuple[list[str], str, int]]:
+    """Each line split in each way. Spaces come last, since a title may well mention the columns."""
+    for separators in [[dialect.separator]] if dialect.separator else [SEPARATORS, [" "]]:
+        for (index, text), separator in itertools.product(enumerate(top), separators):
+            if index + 1 in dialect.skip_lines or not text.strip():
+                continue
+            first = re.sub(r"^\ufeff?(# )?", "", text)  # NumPy writes its header as a comment
+            reader = _reader(itertools.chain([first], top[index + 1 :]), separator)
+            with contextlib.suppress(csv.Error):
+                yield next(reader), separator, index + reader.line_num
+
+
+def _reader(texts: Iterable[str], separator: str, strict: bool = False) -> "Reader":
+    trimmed = (text.rstrip(" \n") + "\n" for text in texts)
+    return csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def _encoding_advice(top: list[str]) -> str:
@@ -91,7 +103,7 @@ def _width(header: list[str], below: list[str], line: int, separator: str, diale
     named = len(list(itertools.dropwhile(lambda cell: not cell.strip(), reversed(header))))
     for number, text in enumerate(below, line + 1):
         if number not in dialect.skip_lines and text.strip():
-            row = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+            row = next(_reader([text], separator))
             if len(row) >= named and not "".join(row[len(header) :]).strip():
                 return len(row)
             break
@@ -117,18 +129,20 @@ def _split_regular(chunk: str, line: int, layout: Layout) -> tuple[pl.DataFrame,
 def _split_irregular(chunk: str, stream: TextIO, line: int, layout: Layout) -> tuple[pl.DataFrame, Indices, int]:
     """As `_split_regular`. It reads on from `stream` to the end of a quoted cell that the chunk cuts."""
     texts = io.StringIO(chunk).readlines()
-    trimmed = (text.rstrip(" \n") + "\n" for text in itertools.chain(texts, iter(stream.readline, "")))
-    reader = csv.reader(trimmed, delimiter=layout.separator, skipinitialspace=True, strict=True)
+    reader = _reader(itertools.chain(texts, iter(stream.readline, "")), layout.separator, strict=True)
     rows, lines, skip = [], [], set(layout.skip)
     while reader.line_num < len(texts):
         number = line + reader.line_num + 1
         try:
             row = next(reader)
         except csv.Error as error:
-            raise JobError(
-                f"{layout.where}, line {number}: a quoted cell is not closed properly ({error}). "
-                'Close it, and write a quote inside a quoted cell as "".'
-            ) from None
+            text = texts[number - line - 1]
+            if number < line + reader.line_num or text.count('"') % 2:
+                raise JobError(
+                    f"{layout.where}, line {number}: a quoted cell is not closed properly ({error}). "
+                    'Close it, and write a quote inside a quoted cell as "".'
+                ) from None
+            row = next(_reader([text], layout.separator))  # its quotes pair up, as in: "Big" pump
         if len(row) == layout.width:
             rows.append(row)
             lines.append(number)

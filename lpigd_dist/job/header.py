@@ -34,7 +34,7 @@ class Block:
 
 def fold(name: str) -> str:
     """What is left of a name when case, spacing and the encoding of accents are set aside."""
-    return re.sub(r"[\s_\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"^#|[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def matches(name: str, header: Sequence[str]) -> list[int]:

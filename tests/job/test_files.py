@@ -1,0 +1,173 @@
+import gzip
+from datetime import date
+
+import numpy as np
+import polars as pl
+import pytest
+import xlsxwriter
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lpigd_dist import JobError
+from lpigd_dist.job import delimited
+from lpigd_dist.job.header import Wanted
+from lpigd_dist.job.schema import Dialect
+
+CLEAN = "x,y\n1,2\n3,4.5\n"
+
+
+def rows_of(job):
+    return np.hstack([job.problem.x, job.problem.y]).tolist()
+
+
+@pytest.mark.parametrize(
+    ("table", "keys", "lines"),
+    [
+        (CLEAN, "", [2, 3]),
+        ("x\ty\n1\t2\n3\t4.5", "", [2, 3]),
+        ("x;y\n1;2\n3;4,5\n", 'decimal = ","', [2, 3]),
+        ('x,y\n1,2\n3,"4,5"\n', 'decimal = ","', [2, 3]),
+        ("x:y\n1:2\n3:4.5\n", 'separator = ":"', [2, 3]),
+        ("#  x   y\n  1   2 \n  3 4.5\n", "", [2, 3]),
+        ('\ufeff"x","y"\r\n1,2\r\n3,4.5\r\n', "", [2, 3]),
+        ("x,y\r1,2\r3,4.5\r", "", [2, 3]),
+        ('Run 7, 5" pipe\n\nsep=,\nx,y\n1,2\n3,4.5\n', "", [5, 6]),
+        ("x,y\n\n1,2\n  \n,\n3,4.5\n\n\n", "", [3, 6]),
+        (" X , Y \n 1 , 2 \n3,0.45D+01\n", "", [2, 3]),
+        ("x,y\n1,2,\n3,4.5,\n", "", [2, 3]),
+        ("x,y,\n1,2\n3,4.5\n", "", [2, 3]),
+        ("x,y\nmm,kg\n1,2\n3,4.5\nthe end\n", "skip_lines = [2, 5]", [3, 4]),
+        ('note,x,y\n"two\nlines, one cell",1,2\n\0,3,4.5\n', "", [2, 4]),
+        ('x,y,note\n1,2,5" pipe\n3,4.5,3" pipe\n', "", [2, 3]),
+        ('x,y,note\n1,2,"Big" pump\n3,4.5,\n', "", [2, 3]),
+        ("y against x\nx,y\n1,2\n3,4.5\n", "", [3, 4]),
+        ("n,n,X,x,y\n,,9,1,2\n,,9,3,4.5\n", "", [2, 3]),
+        ("x,y,note\n1,2,café\n3,4.5,\n".encode("cp1252"), "", [2, 3]),
+        (CLEAN.encode("utf-16"), 'encoding = "utf-16"', [2, 3]),
+    ],
+)
+def test_text_as_people_save_it_gives_the_clean_rows_and_their_lines(load_job, table, keys, lines):
+    job = load_job(table, keys=keys)
+    assert rows_of(job) == [[1, 2], [3, 4.5]]
+    assert job.problem.row_numbers.tolist() == lines
+
+
+@pytest.mark.parametrize(
+    ("table", "keys", "message"),
+    [
+        ("", "", "is empty"),
+        ("x,y\n", "", "has no rows"),
+        ("x,y\n\n\n", "", "has no rows"),
+        ("x,yy\n1,2\n", "", "no column 'y'. Did you mean 'yy'"),
+        ("a,b\n1,2\n", "", "Its columns are 'a', 'b'"),
+        ("x,y,y\n1,2,3\n", "", "columns 2, 3 are all called 'y'"),
+        ("x;y\n1;2\n3;4,5\n", "", "line 3, column 'y': '4,5' is not a number.*decimal = \",\""),
+        ("x;y\n1.200;2\n3;4,5\n", 'decimal = ","', "line 2, column 'x': '1.200'.*thousands"),
+        ("x,y\n1,2\n3,4,5\n", "", "line 3 has 3 cells where the table has 2"),
+        ("x,y,z\n1,2,3\n3,4\n5,6,7,8\n", "", "line 3 has 2 cells"),
+        ("x,y\n0,1,2\n1,3,4\n", "", "line 2 has 3 cells"),
+        ('x,y,z\n1,2,"open\n3,4,a\n', "", "line 2: a quoted cell is not closed"),
+        ("title\n\nx,y\n1,2\n\n3,#DIV/0!\n", "", "line 6, column 'y': '#DIV/0!' is not a number"),
+        ("x,y\nmm,kg\n1,2\n", "", r"line 2, column 'x'.*skip_lines = \[2\]"),
+        ("x,y\nred,1\nblue,2\n", "", "categories"),
+        ("x,y\n1,2\n1e999,4\n", "", "line 3, column 'x'.*not a finite number"),
+        ("id,x,y\na,1,2\nb,3,4\nTotal,4,6\n", "", r"'Total'.*skip_lines = \[4\]"),
+        ("x,y\n" + "1,2\n" * 9 + "9,18\n", "", r"sums.*skip_lines = \[11\]"),
+        (CLEAN.encode("utf-16"), "", 'encoding = "utf-16"'),
+    ],
+)
+def test_what_cannot_be_read_for_certain_is_refused_with_its_cause(load_job, table, keys, message):
+    with pytest.raises(JobError, match=message):
+        load_job(table, keys=keys)
+
+
+def test_a_single_column_with_decimal_commas_is_not_split(load_job):
+    job = {"table": "x\n1,5\n2,5\n", "data": 'inputs = ["x"]', "oracle": 'gradient = "model.py:f"'}
+    assert load_job(**job, keys='decimal = ","').problem.x.tolist() == [[1.5], [2.5]]
+    with pytest.raises(JobError, match="decimal"):
+        load_job(**job)
+
+
+NOTES = ["", "ok", '"a,b"', '"a\n\nb"', '5" pipe', '"say ""hi"""', '"7,8,9\n1,2,3"', '"Big" pump']
+
+
+@given(st.lists(st.sampled_from([*NOTES, None]), min_size=1, max_size=30), st.integers(1, 60), st.booleans())
+def test_rows_and_lines_do_not_depend_on_where_chunks_end(tmp_path_factory, notes, chunk, note_first):
+    text, expected = "n,x,y\n" if note_first else "x,y,n\n", []
+    for index, note in enumerate(["ok", *notes]):
+        if note is not None:
+            expected.append((str(index), text.count("\n") + 1))
+            text += f"{note},{index},0" if note_first else f"{index},0,{note}"
+        text += "\n"
+    path = tmp_path_factory.mktemp("chunks") / "data.csv"
+    path.write_text(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited, "CHUNK", chunk)
+        patch.setattr(delimited, "TITLE_LINES", 2)
+        blocks = list(delimited.read_delimited(path, Wanted(("x", "y")), Dialect()))
+    assert [row for block in blocks for row in zip(block.cells["x"], block.lines, strict=True)] == expected
+
+
+def test_gzip_is_read_and_a_cut_one_refused(load_job):
+    packed = gzip.compress(CLEAN.encode())
+    assert rows_of(load_job(packed, file="data.CSV.GZ")) == [[1, 2], [3, 4.5]]
+    with pytest.raises(JobError, match="Cannot read"):
+        load_job(packed[:-6], file="data.csv.gz")
+
+
+@pytest.mark.parametrize("file", ["data.parquet", "data.xlsx", "data.csv.gz"])
+def test_a_file_that_is_not_what_its_name_says_is_refused(load_job, file):
+    with pytest.raises(JobError, match=f"Cannot read .*{file}"):
+        load_job(CLEAN, file=file)
+
+
+def test_parquet_of_any_number_type_beside_any_other_column(load_job, tmp_path):
+    frame = pl.DataFrame({"X": [1, 3], "y": pl.Series([2, 4.5], dtype=pl.Float32), "z": [[1], [2, 3]]})
+    frame.write_parquet(tmp_path / "data [1].parquet")
+    assert rows_of(load_job(None, file="data [1].parquet")) == [[1, 2], [3, 4.5]]
+
+
+def test_parquet_dates_are_not_taken_for_numbers(load_job, tmp_path):
+    pl.DataFrame({"x": [date(2024, 1, 2)], "y": [1.0]}).write_parquet(tmp_path / "data.parquet")
+    with pytest.raises(JobError, match="Convert it to numbers"):
+        load_job(None, file="data.parquet")
+
+
+def test_a_parquet_folder_gives_its_parts_and_partitions(load_job, tmp_path):
+    for folder, y in (("x=3", 4.5), ("x=1", 2), ("_temporary", 9)):
+        (tmp_path / "parts" / folder).mkdir(parents=True)
+        pl.DataFrame({"y": [y]}).write_parquet(tmp_path / "parts" / folder / "0.parquet")
+    (tmp_path / "parts" / "_SUCCESS").touch()
+    assert rows_of(load_job(None, file="parts")) == [[1, 2], [3, 4.5]]
+
+
+def write_workbook(path, **sheets):
+    with xlsxwriter.Workbook(path) as book:
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for index, row in enumerate(rows):
+                sheet.write_row(index, 1, row)
+
+
+def test_a_workbook_keeps_every_digit_and_its_row_numbers(load_job, tmp_path):
+    rows = [[], ["Run 7"], ["X ", "y"], [1.234567890123e-12, "2"], [], [3, 1 / 3]]
+    write_workbook(tmp_path / "data.xlsx", notes=[["about"]], empty=[], run=rows)
+    job = load_job(None, file="data.xlsx")
+    assert rows_of(job) == [[1.234567890123e-12, 2], [3, 1 / 3]]
+    assert job.problem.row_numbers.tolist() == [4, 6]
+
+
+def test_a_workbook_with_numbers_and_decimal_commas_in_text(load_job, tmp_path):
+    write_workbook(tmp_path / "data.xlsx", run=[["x", "y"], [1.5, "2,5"]])
+    assert rows_of(load_job(None, file="data.xlsx", keys='decimal = ","')) == [[1.5, 2.5]]
+    with pytest.raises(JobError, match="line 2, column 'y'"):
+        load_job(None, file="data.xlsx")
+
+
+def test_two_sheets_with_the_columns_need_a_choice(load_job, tmp_path):
+    write_workbook(tmp_path / "data.xlsx", first=[["x", "y"], [1, 2]], second=[["x", "y"], [3, 4]])
+    assert rows_of(load_job(None, file="data.xlsx", keys='sheet = "second"')) == [[3, 4]]
+    with pytest.raises(JobError, match="Set sheet"):
+        load_job(None, file="data.xlsx")
+    with pytest.raises(JobError, match="Did you mean 'second'"):
+        load_job(None, file="data.xlsx", keys='sheet = "secnd"')
