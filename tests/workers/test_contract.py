@@ -75,7 +75,7 @@ def round_of(count, acts=None, first=0, **options):
     x = np.column_stack([first + np.arange(count, dtype=float), np.zeros(count)])
     for call, act in (acts or {}).items():
         x[call, 1] = ACTS.index(act.removesuffix(" once")) + ONCE * act.endswith(" once")
-    return Calls(x, np.array([[2.0, 0.1], [1 / 3, -7.0]]), np.arange(count) % 2, **options)
+    return Calls(x, np.array([[2.0, 0.1], [1 / 3, -7.0]])[:count], np.arange(count) % 2, **options)
 
 
 def expected(calls):
