@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import lpigd_dist
-from lpigd_dist.cli import bench_calls, fit, results, serve, theory
+from lpigd_dist.cli import bench_calls, bench_workers, fit, results, serve, theory
 from lpigd_dist.cli.status import BAD_INPUT, FAILED, INTERRUPTED
 from lpigd_dist.errors import JobError, LpigdError
 
@@ -18,6 +18,8 @@ bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure c
 for command in (fit.demo, fit.fit, results.predict, results.report, serve.serve, theory.theory):
     app.command()(command)
 bench.command()(bench_calls.calls)
+bench.command()(bench_workers.dispatch)
+bench.command()(bench_workers.scaling)
 app.add_typer(bench, name="bench")
 
 
