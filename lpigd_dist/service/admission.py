@@ -26,7 +26,7 @@ PUBLIC_FAILURES = {
     "invalid": (pb.STATUS_INVALID, "The oracle returned the wrong shape, or a value that is not finite"),
     "busy": (pb.STATUS_BUSY, "The oracle asks to be called later"),
     "crash": (pb.STATUS_CRASH, "The oracle's process died"),
-    "timeout": (pb.STATUS_TIMEOUT, "The call was killed at the server's timeout"),
+    "timeout": (pb.STATUS_TIMEOUT, "The call was killed at its timeout"),
     "skipped": (pb.STATUS_SKIPPED, "Not run; send it again"),
 }
 
@@ -42,6 +42,7 @@ class Request:
     calls: Calls
     columns: Indices  # the place in theta of each of the batch's parameters
     refused: dict[int, str]  # the calls that are out of range, and why
+    timeout: float  # the client's, for each call
 
 
 class Admission:
@@ -88,7 +89,8 @@ class Admission:
         trajectories = tuple(np.split(along, np.cumsum(lines)[:-1])) if public.along else None
         calls = Calls(x, thetas, theta_index, trajectories, batch.repeat)
         columns = np.array([self._places[name] for name in batch.parameters])
-        return Request(calls, columns, self._out_of_range(calls, given, along))
+        timeout = batch.timeout if batch.timeout > 0 else np.inf
+        return Request(calls, columns, self._out_of_range(calls, given, along), timeout)
 
     def encode(self, request: Request, span: range, replies: Replies, note: str) -> Iterator[pb.Reply]:
         """The replies to the calls in `span`, as messages of bounded size. `note` follows each failure's text."""

@@ -35,7 +35,9 @@ class GrpcBackend:
         wanted = targets(settings)
         servers = survey(wanted)
         served = servers[0].description
-        if isinstance(oracle, RemoteOracle) and oracle.served.fingerprint != served.fingerprint:
+        if not isinstance(oracle, RemoteOracle):
+            oracle = RemoteOracle(oracle.signature, served)
+        if oracle.served.fingerprint != served.fingerprint:
             raise JobError("The servers' oracle changed while the job was being read. Run the command again.")
         check_names(oracle.signature, served.signature)
         _warn(wanted, servers)
@@ -45,7 +47,7 @@ class GrpcBackend:
         self._busy: set[str] = set()
         self._alone_since: float | None = None
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._fleet = Fleet(wanted, oracle.signature, served.fingerprint, self._events.put)
+        self._fleet = Fleet(wanted, oracle, self._events.put)
 
     def width(self) -> int:
         width = max(self._width, len(self._streams))

@@ -11,6 +11,7 @@ from lpigd_dist.service.generated import oracle_pb2 as pb
 from lpigd_dist.solver.problem import Parameter, Prior
 
 UNLIMITED = (-math.inf, math.inf)
+MOST_WORKERS = 4096  # of one server: each costs the client two threads
 # Short digit strings only: a server must not make a client pad a number to a gigabyte.
 NUMBER_FORMAT = re.compile(r"[<>=^]?[-+ ]?#?\d{0,3}(\.\d{1,3})?[eEfFgGd]?")
 
@@ -83,6 +84,8 @@ def _flaw(message: pb.Description) -> str | None:
     for required in ("fingerprint", "capacity", "parameters"):
         if not getattr(message, required):
             return f"has no {required}"
+    if message.capacity > MOST_WORKERS:
+        return f"has a capacity above {MOST_WORKERS}"
     for entry in message.parameters:
         if not NUMBER_FORMAT.fullmatch(entry.format):
             return f"gives {entry.name!r} the format {entry.format!r}"

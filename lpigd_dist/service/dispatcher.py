@@ -39,6 +39,7 @@ class Order:
     account: Account
     connection: str
     calls: Calls
+    timeout: float
     waiting: deque[range]
     deliver: Callable[[Part], object]
 
@@ -94,9 +95,10 @@ class Dispatcher:
                 else:
                     self._lose(event.worker, Failure("crash", event.reason))
             for worker, flight in list(self._flights.items()):
-                if now > flight.start + self._timeout + TRANSIT_SECONDS:
+                timeout = min(self._timeout, flight.order.timeout)
+                if now > flight.start + timeout + TRANSIT_SECONDS:
                     self._backend.cancel(worker)
-                    self._lose(worker, Failure("timeout", f"it was killed after the timeout of {self._timeout:g} s"))
+                    self._lose(worker, Failure("timeout", f"it was killed after the timeout of {timeout:g} s"))
             for _ in range(self._requests.qsize()):
                 self._requests.get()()
             self._feed()

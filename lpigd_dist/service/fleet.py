@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import grpc
 
 from lpigd_dist.errors import JobError, LpigdError
-from lpigd_dist.oracles.protocol import Signature
 from lpigd_dist.service.channels import Target, resolve
+from lpigd_dist.service.remote import RemoteOracle
 from lpigd_dist.service.stream import Event, Stream
 from lpigd_dist.service.survey import RETRY_SECONDS, Unreachable, ask
 from lpigd_dist.service.translation import Translation
@@ -25,11 +25,8 @@ class DifferentOracle(JobError):
 class Fleet:
     """Threads that resolve names and tend one link for each address. They report through `post`."""
 
-    def __init__(
-        self, targets: Sequence[Target], signature: Signature, fingerprint: str, post: Callable[[Event], None]
-    ) -> None:
-        self.signature = signature
-        self.fingerprint = fingerprint
+    def __init__(self, targets: Sequence[Target], oracle: RemoteOracle, post: Callable[[Event], None]) -> None:
+        self.oracle = oracle
         self.post = post
         self._closed = threading.Event()
         self._lock = threading.Lock()
@@ -135,7 +132,8 @@ class Link:
         if len(self._streams) >= self._capacity:
             return
         served = ask(self._channel, self._target, self._ip)
-        if served.fingerprint != self._fleet.fingerprint:
+        oracle = self._fleet.oracle
+        if served.fingerprint != oracle.served.fingerprint:
             raise DifferentOracle(
                 f"The server {self._label} hosts a different oracle from the one that this fit began with. "
                 "Start it with the same oracle, or run the fit again to begin with the new one."
@@ -145,7 +143,7 @@ class Link:
         if self.trouble and self._was_used:
             logger.warning("The server %s is back.", self._label)
         self.trouble, self._was_used, self._capacity = None, True, served.capacity
-        translation = Translation(self._fleet.signature, served)
+        translation = Translation(oracle.signature, served, oracle.timeout)
         for number in range(1, served.capacity + 1):
             if number not in self._streams:
                 self._streams[number] = Stream(

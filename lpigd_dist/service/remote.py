@@ -24,6 +24,7 @@ class RemoteOracle:
 
     signature: Signature  # the job's names, in the job's order
     served: Description
+    timeout: float | None = None  # the job's; servers enforce it, since only they know when a call leaves the queue
 
     @property
     def formats(self) -> Mapping[str, str]:
@@ -57,7 +58,7 @@ def describe(settings: RunSettings) -> Description:
 
 
 def attach(
-    served: Description, signature: Signature, problem: Problem
+    served: Description, signature: Signature, problem: Problem, timeout: float | None = None
 ) -> tuple[RemoteOracle, Problem, tuple[str, ...]]:
     """The job's oracle, its problem within the server's bounds, and warnings. Raises JobError if they do not match."""
     check_names(signature, served.signature)
@@ -79,7 +80,7 @@ def attach(
                 f"The server's oracle has no parameter {parameter.name!r} to fit. "
                 f"It has {', '.join(map(repr, hosts))}. Correct the name in [parameters], or remove it."
             )
-    return RemoteOracle(signature, served), replace(problem, parameters=tuple(parameters)), tuple(warnings)
+    return RemoteOracle(signature, served, timeout), replace(problem, parameters=tuple(parameters)), tuple(warnings)
 
 
 def _overlap(one: tuple[float, float], other: tuple[float, float]) -> tuple[float, float]:

@@ -151,7 +151,7 @@ class Servicer(OracleServicer):
     async def _answer(self, context: Context, account: Account, request: Request) -> None:
         arrivals: asyncio.Queue[Part] = asyncio.Queue()
         deliver = partial(asyncio.get_running_loop().call_soon_threadsafe, arrivals.put_nowait)
-        order = Order(account, context.peer(), request.calls, deque(), deliver)
+        order = Order(account, context.peer(), request.calls, request.timeout, deque(), deliver)
         parts: dict[int, Part] = {}
         for refused, span in runs(request):
             if refused:

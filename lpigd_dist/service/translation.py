@@ -51,7 +51,7 @@ def check_names(job: Signature, server: Signature) -> None:
 class Translation:
     """Between one job and one server. Parameters that the server does not take are not sent, and have no effect."""
 
-    def __init__(self, job: Signature, served: Description) -> None:
+    def __init__(self, job: Signature, served: Description, timeout: float | None = None) -> None:
         server = served.signature
         check_names(job, server)
         self._job = job
@@ -69,6 +69,7 @@ class Translation:
             parameters=[job.parameters[column] for column in self._sent],
             along=job.along,
             fingerprint=served.fingerprint,
+            timeout=timeout,
         )
 
     def split(self, calls: Calls) -> Iterator[Indices]:

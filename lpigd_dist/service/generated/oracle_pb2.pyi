@@ -111,7 +111,7 @@ class Limits(_message.Message):
     def __init__(self, batch_bytes: _Optional[int] = ..., batch_calls: _Optional[int] = ..., batch_values: _Optional[int] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("inputs", "parameters", "x", "thetas", "theta_index", "along", "lines", "along_values", "fingerprint", "repeat")
+    __slots__ = ("inputs", "parameters", "x", "thetas", "theta_index", "along", "lines", "along_values", "fingerprint", "repeat", "timeout")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     X_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +122,7 @@ class Batch(_message.Message):
     ALONG_VALUES_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REPEAT_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedScalarFieldContainer[str]
     parameters: _containers.RepeatedScalarFieldContainer[str]
     x: _containers.RepeatedScalarFieldContainer[float]
@@ -132,7 +133,8 @@ class Batch(_message.Message):
     along_values: _containers.RepeatedScalarFieldContainer[float]
     fingerprint: str
     repeat: int
-    def __init__(self, inputs: _Optional[_Iterable[str]] = ..., parameters: _Optional[_Iterable[str]] = ..., x: _Optional[_Iterable[float]] = ..., thetas: _Optional[_Iterable[float]] = ..., theta_index: _Optional[_Iterable[int]] = ..., along: _Optional[_Iterable[str]] = ..., lines: _Optional[_Iterable[int]] = ..., along_values: _Optional[_Iterable[float]] = ..., fingerprint: _Optional[str] = ..., repeat: _Optional[int] = ...) -> None: ...
+    timeout: float
+    def __init__(self, inputs: _Optional[_Iterable[str]] = ..., parameters: _Optional[_Iterable[str]] = ..., x: _Optional[_Iterable[float]] = ..., thetas: _Optional[_Iterable[float]] = ..., theta_index: _Optional[_Iterable[int]] = ..., along: _Optional[_Iterable[str]] = ..., lines: _Optional[_Iterable[int]] = ..., along_values: _Optional[_Iterable[float]] = ..., fingerprint: _Optional[str] = ..., repeat: _Optional[int] = ..., timeout: _Optional[float] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("statuses", "values", "jacobian_calls", "jacobians", "messages", "seconds", "last")
