@@ -170,7 +170,8 @@ class _Rows:
             lines = np.ones(len(nodes), np.uint8) if second is None else y.scale.cells(nodes[:, second], LINES)
             filled = plots.counts(x.scale.cells(nodes[:, first], COLUMNS), lines) > 0
             marks = plots.density("rows", plots.counts(x.across, y.up))
-            marks.append(Mark("nodes" if filled.sum() <= FEW_NODES else "nodes many", plots.dots(filled)))
+            styles = ("halo", "nodes") if filled.sum() <= FEW_NODES else ("nodes many",)
+            marks += [Mark(style, plots.dots(filled)) for style in styles]
             yield Plot(x.axis, y.axis, marks)
 
 

@@ -130,7 +130,7 @@ def density(style: str, rows: NDArray[np.intp]) -> list[Mark]:
     )
     # Each shade is painted over the lighter ones, so dense regions have no seams.
     return [
-        Mark(style, runs(shades >= shade), 0.3 if shade == 1 else 0.2 + 0.03 * shade)
+        Mark(style, runs(shades >= shade), 0.38 if shade == 1 else 0.16 + 0.04 * shade)
         for shade in range(1, int(shades.max()) + 1)
     ]
 

@@ -13,6 +13,8 @@ MUCH_LARGER = 1.5
 MOST_PARAMETERS = 50
 # Without a standard error, as many digits as a reader copies.
 PLAIN_DIGITS = 6
+# A double holds no more.
+FLOAT_DIGITS = 16
 
 ROBUST_ADVICE = (
     "Use the robust errors: the residuals are correlated or unequal, "
@@ -34,16 +36,16 @@ def rounded(value: float, error: float | None, *others: float | None) -> tuple[s
     if not error:
         return f"{value:.{PLAIN_DIGITS}g}", *(_two_digits(each) for each in (error, *others))
     last = _exponent(error) - 1
-    first = max(_exponent(value), last + 1) if value else last + 1
-    last = max(last, first - 15)  # a float has no more digits
     value = round(value, -last) + 0.0  # adding zero drops the sign of -0.0
+    first = _exponent(value, FLOAT_DIGITS) if value else last + 1
+    last = max(last, first + 1 - FLOAT_DIGITS)
     text = f"{value:.{max(-last, 0)}f}" if -4 <= first < 6 else f"{value:.{first - last}e}"
     return text, *(_two_digits(each) for each in (error, *others))
 
 
-def _exponent(value: float) -> int:
-    """The power of ten of the first digit, after rounding to two digits."""
-    return int(f"{value:.1e}".partition("e")[2])
+def _exponent(value: float, digits: int = 2) -> int:
+    """The power of ten of the first digit, after rounding to so many."""
+    return int(f"{value:.{digits - 1}e}".partition("e")[2])
 
 
 def _two_digits(error: float | None) -> str:

@@ -1,0 +1,27 @@
+import csv
+
+import numpy as np
+import polars as pl
+
+from lpigd_dist.oracles.protocol import Signature
+from lpigd_dist.output.fitted import write_fitted
+from lpigd_dist.solver.problem import Problem
+
+
+def test_each_row_has_its_inputs_measurements_fitted_values_and_residuals(tmp_path):
+    x, y, fitted = np.array([[0.1], [1 / 3]]), np.array([[-1.0], [np.nan]]), np.array([[0.5], [2.0]])
+    problem = Problem(x, (), ("t",), ("y",), y, row_numbers=np.array([2, 5]))
+    expected = {"t": [0.1, 1 / 3], "y": [-1, None], "y_fitted": [0.5, 2], "y_residual": [-1.5, None], "row": [2, 5]}
+    for name, read in (("fitted.csv", pl.read_csv), ("fitted.parquet", pl.read_parquet)):
+        write_fitted(tmp_path / name, problem, fitted)
+        assert read(tmp_path / name).to_dict(as_series=False) == expected
+
+
+def test_users_text_is_no_formula_and_no_column_is_lost_to_a_name(tmp_path):
+    inputs, ones = ("=1+1", "row"), np.ones((2, 1))
+    problem = Problem(np.array([[1.0, 7], [0, 8]]), (), inputs, ("@y",), ones, along=np.array([[0.0], [0.5]]))
+    signature = Signature("simulator", inputs, ("@y",), (), ("time",), {"=1+1": ('a,"b"', "-2+3")})
+    write_fitted(tmp_path / "fitted.csv", problem, ones, signature)
+    header, *lines = csv.reader((tmp_path / "fitted.csv").read_text().splitlines())
+    assert header == ["'=1+1", "row", "time", "'@y", "'@y_fitted", "'@y_residual", "row_"]
+    assert [line[:3] for line in lines] == [["'-2+3", "7.0", "0.0"], ['a,"b"', "8.0", "0.5"]]
