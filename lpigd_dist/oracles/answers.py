@@ -1,5 +1,6 @@
 """Turns what an oracle returns into checked replies, for every kind of oracle."""
 
+import math
 import reprlib
 import time
 from collections.abc import Callable
@@ -90,9 +91,8 @@ class _Sheet:
         if len(result) != 2 or self.signature.kind != "simulator":
             return False
         first, second = map(_shape, result)
-        if first != second:
-            return len(second) > len(first) and np.prod(first) == np.prod((*block, self.width))
-        return self.width == len(self.signature.parameters) == 1 and first == block
+        holds_every_value = math.prod(first) == math.prod((*block, self.width))
+        return holds_every_value and (first != second or len(self.signature.parameters) == 1)
 
     def _write_jacobian(self, lines: int | slice | Indices, block: tuple[int, ...], jacobian: object) -> None:
         p = len(self.signature.parameters)

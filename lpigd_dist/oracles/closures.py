@@ -134,9 +134,13 @@ def innermost(function: Callable[..., Any]) -> Callable[..., Any]:
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # A cached function pickles as its name, which a worker cannot look up in a script or a notebook.
-        if isinstance(value, _CACHED) and value.__module__ == "__main__":
+        if isinstance(value, _CACHED) and _travels_by_value(value.__module__):
             return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
+
+
+def _travels_by_value(module: str) -> bool:
+    return module in ("__main__", *cloudpickle.list_registry_pickle_by_value()) or module not in sys.modules
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:

@@ -77,7 +77,7 @@ class Runner:
         return float(items.get(text, index))
 
     def _run(self, values: dict[str, Any], start: float, rows: Array) -> Array:
-        fmu = simulation.instantiate_fmu(self.folder, self.description, logger=self._note, require_functions=False)
+        fmu = simulation.instantiate_fmu(self.folder, self.description, logger=self._note)
         try:
             return (self._step if self.description.coSimulation else self._integrate)(fmu, values, start, rows)
         finally:

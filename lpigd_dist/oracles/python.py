@@ -81,16 +81,23 @@ class PythonOracle:
                 sources = {self.bundle.locate(path.parent, folder) for path in self.bundle.digests}
                 stack.enter_context(_fresh_modules(self.modules, sources))
             with inside():
-                call = functools.partial(_call, self._set_up(stack, folder))
+                function, release = self._set_up(folder)
+            call = functools.partial(_call, function)
             answer = answer_blocks if self.vectorized else answer_each
 
             def evaluate(calls: Calls) -> Replies:
                 with inside():
                     return answer(call, self.signature, calls)
 
-            yield evaluate
+            try:
+                yield evaluate
+            finally:
+                with inside():
+                    release()
 
-    def _set_up(self, stack: contextlib.ExitStack, shipped: Path | None) -> Function:
+    def _set_up(self, shipped: Path | None) -> tuple[Function, Callable[[], None]]:
+        """The function, and what undoes its set-up."""
+        stack = contextlib.ExitStack()
         try:
             if isinstance(self.target, Carried):
                 function = self.target.load()
@@ -107,7 +114,7 @@ class PythonOracle:
             raise OracleError(f"The oracle's set-up failed:\n{_own_traceback(error)}") from None
         if not callable(function):
             raise JobError(f"The oracle is a {type(function).__name__}, which cannot be called. Name a function.")
-        return function
+        return function, stack.close
 
 
 def python_oracle(
