@@ -1,6 +1,6 @@
 """A worker's parent, which lets nothing below it outlive the worker or its owner.
 
-Run as `python keeper.py LIFELINE CHANNEL SHIELDED COMMAND...`, in a session of its own. It is a separate process
+Run as `python keeper.py LIFELINE CHANNEL SHIELDED COMMAND...`, in a process group of its own. It is a process
 because an oracle may hold the GIL or corrupt its own, and a parent because Linux can then hand it every orphan,
 also those that called setsid. It imports nothing of the package, so it starts in milliseconds.
 """
@@ -26,6 +26,9 @@ def keep(lifeline: int, channel: int, command: list[str]) -> None:
     # A signal to the whole job must not stop the cleaning up. The worker inherits no handler.
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
+    # Ignored, these no longer stop a background group that touches the terminal. The worker inherits that.
+    for number in (signal.SIGTTIN, signal.SIGTTOU):
+        signal.signal(number, signal.SIG_IGN)
     owner = os.getppid()
     os.set_inheritable(lifeline, False)
     if not (worker := os.fork()):

@@ -88,7 +88,8 @@ class WorkerProcess:
                 stderr=prints,
                 pass_fds=ends,
                 env=_environment(cpus) | dict(environment or {}),
-                start_new_session=True,  # a terminal's Ctrl-C is for the owner to handle
+                # A terminal's Ctrl-C is for the owner. A whole new session would escape `nice` on Linux.
+                process_group=0,
             )
 
     def fileno(self) -> int:
