@@ -1,7 +1,5 @@
 """The one loop that joins the solver, the journal and the workers."""
 
-import signal
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -12,6 +10,7 @@ from threadpoolctl import threadpool_limits
 from lpigd_dist.backends import open_backend
 from lpigd_dist.calls import Array, Calls
 from lpigd_dist.errors import LpigdError, OracleError, WorkerError
+from lpigd_dist.interruption import Interruption
 from lpigd_dist.job.job import Job
 from lpigd_dist.output.files import LOG_FILE
 from lpigd_dist.output.folder import Folder
@@ -30,8 +29,6 @@ __all__ = ["Callback", "open_rounds", "run_job"]
 
 Callback = Callable[[Step], object]
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
 
 def run_job(
     job: Job,
@@ -44,7 +41,7 @@ def run_job(
     """Fit the job, resuming from the journal in `out` if there is one. Ctrl-C and SIGTERM end it as `interrupted`."""
     standing = Standing(job)
     # Threads change the order of a BLAS sum, which would tie the answer to the machine's count of cores.
-    with threadpool_limits(1, user_api="blas"), _Stop() as stop, ExitStack() as stack:
+    with threadpool_limits(1, user_api="blas"), Interruption() as interruption, ExitStack() as stack:
         record, folder = Record(), None
         if out is not None:
             folder = Folder(Path(out).absolute(), job)
@@ -52,33 +49,9 @@ def run_job(
             key = fit_key(job.problem, job.method)
             record = JournalRecord(journal, key, job.oracle.signature.width, job.problem.parameters)
         with open_progress(standing, progress) as display:
-            fit = _Fit(job, standing, record, folder, display, callback)
-            status, message = fit.run(stop)
+            fit = _Fit(standing, record, folder, display, interruption, callback)
+            status, message = fit.run()
         return fit.finish(status, message)
-
-
-class _Stop:
-    """Turns the first Ctrl-C or SIGTERM into KeyboardInterrupt, and holds back those that would spoil the ending."""
-
-    def __enter__(self) -> "_Stop":
-        self.is_armed = True
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        self._before = {number: signal.getsignal(number) for number in STOP_SIGNALS if in_main_thread}
-        self.listen()
-        return self
-
-    def listen(self) -> None:
-        for number in self._before:
-            signal.signal(number, self._handle)
-
-    def _handle(self, *_: object) -> None:
-        if self.is_armed:
-            self.is_armed = False
-            raise KeyboardInterrupt
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 class _Fit(Observer):
@@ -86,14 +59,15 @@ class _Fit(Observer):
 
     def __init__(
         self,
-        job: Job,
         standing: Standing,
         record: Record,
         folder: Folder | None,
         progress: Progress,
+        interruption: Interruption,
         callback: Callback | None,
     ) -> None:
-        self._job = job
+        self._job = standing.job
+        self._interruption = interruption
         self._standing = standing
         self._record = record
         self._folder = folder
@@ -103,12 +77,12 @@ class _Fit(Observer):
         self._solver: Solver | None = None
         self._solution: Solution | None = None
 
-    def run(self, stop: _Stop) -> tuple[Status, str]:
+    def run(self) -> tuple[Status, str]:
         job, log = self._job, self._folder.path / LOG_FILE if self._folder else None
         with ExitStack() as stack:
             try:
                 backend = stack.enter_context(closing(open_backend(job.oracle, job.run, log)))
-                stop.listen()  # Ray sets its own handler when it starts
+                self._interruption.listen()  # Ray sets its own handler when it starts
                 scheduler = Scheduler(backend, job.oracle.signature.width, job.timeout, job.run.duplicates)
                 self._rounds = Rounds(backend, scheduler, self._record, job.method.max_calls, self)
                 ending = self._solve(self._rounds)
@@ -118,11 +92,11 @@ class _Fit(Observer):
             except KeyboardInterrupt:
                 ending = "interrupted", f"stopped by a signal. {self._go_on('Run it again')}"
             except (OracleError, WorkerError) as error:
-                stop.is_armed = False
+                self._interruption.hold_back()
                 self._report_failure(error)
                 raise
             finally:
-                stop.is_armed = False
+                self._interruption.hold_back()
             # The solver's shards may live on the backend, so it is asked while that is open.
             self._solution = self._solution or self._best_so_far()
             if self._rounds:
@@ -147,7 +121,7 @@ class _Fit(Observer):
         """Run solvers until one has had a fair chance. Each new one replays what the journal holds for it."""
         rounds.resume()
         if self._folder:
-            self._folder.begin(self._record.is_resumed)
+            self._folder.holds_another_fit = not self._record.is_resumed
         while True:
             problem = _started_at(self._job.problem, self._record.rewind())
             self._solver = Solver(problem, self._job.method, rounds.width, rounds.backend.shards)
@@ -208,6 +182,7 @@ class _Fit(Observer):
             standing.replayed_calls, standing.failed_calls = rounds.replayed_calls, rounds.failed_calls
 
     def _show(self) -> None:
+        self._interruption.check()
         self._progress.update()
         if self._folder and self._solver:
             self._folder.note_running(self._standing, self._solver.solution)

@@ -38,6 +38,8 @@ class Rounds(Observer):
         self._record = record
         self._max_calls = max_calls
         self._watcher = watcher or Observer()
+        self._reserved = 0  # this run's calls as the journal counts them, during a round
+        self._round_end = 0  # this run's calls once each of the round's has started
 
     @property
     def width(self) -> int:
@@ -81,15 +83,20 @@ class Rounds(Observer):
             spent = self._record.earlier_calls + self.oracle_calls
             if spent + len(calls) > self._max_calls:
                 raise BudgetSpent(f"{spent:,} are spent and the next round needs {len(calls):,}")
+        self._round_end = self.oracle_calls + len(calls)
         try:
             return self._scheduler.run(calls, self)
         finally:
+            self._reserved = 0
             self._record.commit(self.oracle_calls)
 
     def starting(self, calls: int) -> None:
         # Under a budget a call is counted on disk before it starts, or each kill would give some away.
-        if self._max_calls is not None:
-            self._record.commit(self.oracle_calls + calls)
+        # Counting such a batch for every worker saves most of these commits.
+        needed = self.oracle_calls + calls
+        if self._max_calls is not None and needed > self._reserved:
+            self._reserved = max(needed, min(self.oracle_calls + calls * self.backend.width(), self._round_end))
+            self._record.commit(self._reserved)
 
     def settled(self, indices: Indices, calls: Calls, replies: Replies) -> None:
         self._record.settled(indices, calls, replies)
@@ -104,7 +111,7 @@ class Rounds(Observer):
 
     def _commit_if_due(self) -> None:
         if self._record.commit_is_due:
-            self._record.commit(self.oracle_calls)
+            self._record.commit(max(self.oracle_calls, self._reserved))
 
 
 @contextmanager

@@ -174,4 +174,4 @@ def test_a_full_disk_is_named_and_the_fit_resumes(tmp_path, undisturbed, limit):
     result = fit.finish()
     assert result["parameters"] == undisturbed["parameters"]
     assert result["replayed_calls"] > 0 or limit == 4096
-    assert not list((tmp_path / "out").glob("*.partial"))
+    assert not list((tmp_path / "out").glob("*partial"))

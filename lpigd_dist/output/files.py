@@ -23,7 +23,7 @@ def cannot_write(path: Path, reason: object) -> WorkerError:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file that readers see whole or not at all."""
     # Named for the process, since `lpigd report` may write beside a running fit.
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.lpigd-partial")
     try:
         try:
             with partial.open("wb") as file:
@@ -35,6 +35,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise cannot_write(path, error.strerror or error) from None
+
+
+def remove_partial_files(folder: Path) -> None:
+    for path in folder.glob(".*.lpigd-partial"):
+        path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -3,13 +3,14 @@
 import json
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from lpigd_dist.errors import LpigdError
+from lpigd_dist.errors import LpigdError, WorkerError
 from lpigd_dist.job.job import Job
 from lpigd_dist.output import report
-from lpigd_dist.output.files import set_aside, write_text
+from lpigd_dist.output.files import remove_partial_files, set_aside, write_text
 from lpigd_dist.output.page import Page, fit_page
 from lpigd_dist.output.result import FILE as RESULT_FILE
 from lpigd_dist.output.result import Result
@@ -28,16 +29,21 @@ REFRESH_SECONDS, REFRESH_SHARE = 2.0, 0.03
 class Folder:
     def __init__(self, path: Path, job: Job) -> None:
         self.path = path
+        self.holds_another_fit = False
         self._job = job
+        self._has_begun = False
         self._next_refresh = 0.0
 
-    def begin(self, is_resumed: bool) -> None:
-        """Make sure that another fit's answer is not taken for this one's, should this one fail or be killed."""
-        if is_resumed:
+    def _begin(self) -> None:
+        """Clear away what a kill left, and what could be taken for this fit's answer if it fails."""
+        if self._has_begun:
             return
-        self.keep_result()
-        for name in (CSV_FILE, PARQUET_FILE, report.FILE, report.DATA_FILE):
-            (self.path / name).unlink(missing_ok=True)
+        self._has_begun = True
+        remove_partial_files(self.path)
+        if self.holds_another_fit:
+            self.keep_result()
+            for name in (CSV_FILE, PARQUET_FILE, report.FILE):
+                (self.path / name).unlink(missing_ok=True)
 
     def keep_result(self) -> None:
         """Set aside a result that this run will not improve on."""
@@ -51,7 +57,9 @@ class Folder:
             return
         current = solution()
         message = "the fit was still running at this time. If it has since been killed, run it again to go on."
-        self._store(fit_page(standing.result(current, "interrupted", message), standing, current.nodes, "unfinished"))
+        page = fit_page(standing.result(current, "interrupted", message), standing, current.nodes, "unfinished")
+        with suppress(WorkerError):  # no reason to stop the calls while the journal can still take them
+            self._store(page)
         self._next_refresh = began + max(REFRESH_SECONDS, (time.monotonic() - began) / REFRESH_SHARE)
 
     def write_failure(self, standing: Standing, solution: Solution, error: LpigdError) -> None:
@@ -60,6 +68,7 @@ class Folder:
 
     def write(self, result: Result, standing: Standing, solution: Solution) -> None:
         """The result comes first: it is small, and matters most."""
+        self._begin()
         write_text(self.path / RESULT_FILE, result.to_json() + "\n")
         self._write_job()
         self._store(fit_page(result, standing, solution.nodes, result.status))
@@ -81,4 +90,5 @@ class Folder:
             (self.path / JOB_FILE).unlink(missing_ok=True)
 
     def _store(self, page: Page) -> None:
+        self._begin()
         write_text(self.path / report.DATA_FILE, json.dumps({"format": report.FORMAT} | asdict(page)))

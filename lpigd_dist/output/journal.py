@@ -27,7 +27,9 @@ APPLICATION_ID = int.from_bytes(b"LPGD", "big")
 # Numbers are little-endian doubles in row-major order.
 SCHEMA = f"""
 BEGIN;
-CREATE TABLE models (id INTEGER PRIMARY KEY, key TEXT NOT NULL);
+CREATE TABLE models (                  -- a key comes again when a spot-check finds a change
+    id INTEGER PRIMARY KEY, key TEXT NOT NULL
+);
 CREATE TABLE batches (
     id INTEGER PRIMARY KEY, model INTEGER NOT NULL, keys BLOB NOT NULL,
     offsets BLOB,                      -- trajectories: where each call's lines begin
@@ -40,7 +42,7 @@ CREATE TABLE samples (                 -- a few calls in full, for the spot-chec
     x BLOB NOT NULL, theta BLOB NOT NULL, along BLOB, lines INTEGER NOT NULL, vals BLOB NOT NULL
 );
 CREATE TABLE fits (
-    id INTEGER PRIMARY KEY, model INTEGER NOT NULL, key TEXT NOT NULL, width INTEGER NOT NULL,
+    id INTEGER PRIMARY KEY, model_key TEXT NOT NULL, key TEXT NOT NULL, width INTEGER NOT NULL,
     calls INTEGER NOT NULL DEFAULT 0   -- started, over all its runs
 );
 CREATE TABLE steps (
@@ -64,7 +66,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Fit:
-    """One model, data set, table of parameters and method, over any number of runs."""
+    """One fingerprint, data set, table of parameters and method, over any number of runs."""
 
     id: int
     width: int
@@ -150,7 +152,8 @@ class Journal:
     def _prepare(self) -> None:
         # Holding SQLite's own lock throughout saves several file operations in each commit.
         self._run("PRAGMA locking_mode = EXCLUSIVE")
-        self._run("PRAGMA synchronous = FULL")
+        # The log's checksums stand in for the third flush that FULL would add.
+        self._run("PRAGMA synchronous = NORMAL")
         ((application, version),) = self._run("SELECT * FROM pragma_application_id, pragma_user_version")
         if not self._run("SELECT 1 FROM sqlite_master"):
             with _explained(self.path):
@@ -178,7 +181,7 @@ class Journal:
         return bool(self._run("SELECT 1 FROM samples WHERE model = ? LIMIT 1", self._model))
 
     def begin_model(self) -> None:
-        """From here on, read and write records apart from all earlier ones."""
+        """From here on, read and write calls apart from all earlier ones."""
         self._run("INSERT INTO models (key) VALUES (?)", self._model_key)
         ((self._model,),) = self._run("SELECT last_insert_rowid()")
 
@@ -241,11 +244,11 @@ class Journal:
             yield Sample(_unpack(x), _unpack(theta), along, _unpack(values).reshape(lines, -1))
 
     def find_fit(self, key: str) -> Fit | None:
-        found = self._run("SELECT id, width, calls FROM fits WHERE model = ? AND key = ?", self._model, key)
+        found = self._run("SELECT id, width, calls FROM fits WHERE model_key = ? AND key = ?", self._model_key, key)
         return Fit(*found[0]) if found else None
 
     def add_fit(self, key: str, width: int) -> Fit:
-        self._run("INSERT INTO fits (model, key, width) VALUES (?,?,?)", self._model, key, width)
+        self._run("INSERT INTO fits (model_key, key, width) VALUES (?,?,?)", self._model_key, key, width)
         ((fit,),) = self._run("SELECT last_insert_rowid()")
         return Fit(fit, width, 0)
 

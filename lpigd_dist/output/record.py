@@ -24,7 +24,8 @@ COMMIT_SECONDS = 0.5
 # The spot-check runs the newest sample and one up to this many iterations older: one alone may miss a change.
 SAMPLE_REACH = 10
 
-MODEL_CHANGED = "The model has changed since the journal's calls were made, so none of them was used."
+NEW_FINGERPRINT = "The model has changed since the journal's calls were made, so none of them was used."
+NEW_VALUES = "The model has changed: it no longer gives the journal's values, so none of them was used."
 
 
 class LeftPath(Exception):
@@ -106,21 +107,21 @@ class JournalRecord(Record):
         return time.monotonic() - self._committed >= COMMIT_SECONDS
 
     def resume(self, width: int) -> Generator[Calls, Replies, None]:
-        changed = self._journal.is_of_other_models
-        self._find_fit(width)
-        if self._journal.has_samples:
-            samples = list(islice(filter(self._within_bounds, self._journal.samples()), SAMPLE_REACH))
-            # Values that cannot be checked without a call outside the bounds are not served either.
-            if not samples or not (yield from spot_check.unchanged(samples[:1] + samples[1:][-1:])):
-                changed = bool(samples)
-                self._journal.begin_model()
-                self._find_fit(width)
-        self.warnings = (MODEL_CHANGED,) if changed else ()
-
-    def _find_fit(self, width: int) -> None:
         found = self._journal.find_fit(self._fit_key)
         self._fit = found or self._journal.add_fit(self._fit_key, width)
         self.width, self.earlier_calls, self.is_resumed = self._fit.width, self._fit.calls, found is not None
+        if self._journal.is_of_other_models:
+            self.warnings = (NEW_FINGERPRINT,)
+        if not self._journal.has_samples:
+            return
+        samples = list(islice(filter(self._within_bounds, self._journal.samples()), SAMPLE_REACH))
+        if not samples:
+            # Values that cannot be checked without a call outside the bounds are not served.
+            self._journal.begin_model()
+        elif not (yield from spot_check.unchanged(samples[:1] + samples[1:][-1:])):
+            # The cause may be as slight as another processor, so the fit keeps its theta, width and budget.
+            self._journal.begin_model()
+            self.warnings, self.is_resumed = (NEW_VALUES,), False
 
     def _within_bounds(self, sample: Sample) -> bool:
         return all(each.min <= value <= each.max for each, value in zip(self._parameters, sample.theta, strict=False))
