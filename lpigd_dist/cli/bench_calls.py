@@ -1,17 +1,14 @@
 """lpigd bench calls, honesty, nist and rows."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from lpigd_dist.cli.bench_output import DEFAULT_OUT, Out, make_folder, publish
 from lpigd_dist.cli.options import Json
 from lpigd_dist.errors import JobError
 
-DEFAULT_OUT = Path("lpigd-out/bench")
 # Beyond these the solver's and the judge's rounding decide the outcome, or the start already meets the tolerance.
 LEAST_TOLERANCE, MOST_TOLERANCE = 1e-9, 1e3
 
@@ -22,7 +19,6 @@ Jobs = Annotated[
 Problems = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these; repeat it or use commas.")]
 Tolerance = Annotated[float, typer.Option(min=LEAST_TOLERANCE, max=MOST_TOLERANCE, help="In standard errors.")]
 Width = Annotated[int, typer.Option(min=1, help="The workers that the solver plans for. No process is started.")]
-Out = Annotated[Path, typer.Option(metavar="DIR", help="Where the JSON and any plot go.")]
 
 
 def calls(
@@ -45,7 +41,7 @@ def calls(
     from lpigd_dist.bench.calls import compare, display, judge, suite
 
     methods, outcomes = suite.choose(method, compare.METHODS, "method"), []
-    _make(out)
+    make_folder(out)
     for draw in suite.problems(jobs, problem):
         case = draw(seed)
         contest = compare.Contest(case, judge.find_optimum(case, out / "optima"), tolerance, width, seconds)
@@ -53,7 +49,7 @@ def calls(
             typer.echo(f"{case.name}, {outcome.method}: {outcome.calls:,} calls, {outcome.status}", err=True)
             outcomes.append(outcome)
     table = display.calls_table(outcomes)
-    _publish(out / "calls.json", outcomes, None if as_json else table, tolerance=tolerance, width=width, seed=seed)
+    publish(out / "calls.json", outcomes, None if as_json else table, tolerance=tolerance, width=width, seed=seed)
     display.plot_calls(outcomes, tolerance, out / "calls.png")
     typer.echo(f"Wrote {out / 'calls.png'}", err=True)
 
@@ -76,7 +72,7 @@ def honesty(
     from lpigd_dist.bench.calls.honesty import Trial, run_trials, summarise
 
     tolerances, summaries = list(dict.fromkeys(tolerance or (1.0, 0.1, 0.01))), []
-    _make(out)
+    make_folder(out)
     for draw in suite.problems(jobs, problem):
         trials: list[Trial] = []
         for seed in range(first_seed, first_seed + seeds):
@@ -85,7 +81,7 @@ def honesty(
             typer.echo(f"{case.name}, seed {seed}: {'; '.join(map(str, latest))}", err=True)
             trials += latest
         summaries += [summarise(case.name, each, trials) for each in tolerances]
-    _publish(out / "honesty.json", summaries, None if as_json else display.honesty_table(summaries), width=width)
+    publish(out / "honesty.json", summaries, None if as_json else display.honesty_table(summaries), width=width)
 
 
 def nist(
@@ -104,10 +100,10 @@ def nist(
     if not files:
         raise JobError(f"{folder} holds no .dat files. Name the folder with NIST's nonlinear regression data sets.")
     problems = [read_certified(files[name]) for name in suite.choose(problem, list(files), "problem")]
-    _make(out)
+    make_folder(out)
     results = [attempt for certified in problems for attempt in attempts(certified, tolerance, width)]
     table = display.nist_table(results)
-    _publish(out / "nist.json", results, None if as_json else table, tolerance=tolerance, width=width)
+    publish(out / "nist.json", results, None if as_json else table, tolerance=tolerance, width=width)
 
 
 def rows(
@@ -124,7 +120,7 @@ def rows(
     from lpigd_dist.bench.calls import display
     from lpigd_dist.bench.calls.rows import measure_parameters, measure_rows
 
-    _make(out)
+    make_folder(out)
     scales = []
     for n in sizes or (10_000, 1_000_000, 10_000_000):
         typer.echo(f"Fitting {n:,} rows", err=True)
@@ -132,21 +128,4 @@ def rows(
     if parameters:
         typer.echo(f"Fitting {parameters:,} parameters", err=True)
         scales.append(measure_parameters(parameters, width))
-    _publish(out / "rows.json", scales, None if as_json else display.rows_table(scales), width=width)
-
-
-def _make(out: Path) -> None:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise JobError(f"Cannot make the folder {out}: {error.strerror}. Give another with --out.") from error
-
-
-def _publish(file: Path, results: Sequence[Any], table: str | None, **settings: float) -> None:
-    """Write the JSON, and print the table if there is one, else the JSON."""
-    text = json.dumps({"format": 1, **settings, "results": [asdict(result) for result in results]})
-    # A value that does not exist is null, as in a fit's result.
-    text = json.dumps(json.loads(text, parse_constant=lambda _: None), indent=1)
-    file.write_text(text + "\n")
-    typer.echo(table or text)
-    typer.echo(f"Wrote {file}", err=True)
+    publish(out / "rows.json", scales, None if as_json else display.rows_table(scales), width=width)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lpigd_dist.cli.bench_calls import DEFAULT_OUT, Out, _make, _publish
+from lpigd_dist.cli.bench_output import DEFAULT_OUT, Out, make_folder, publish
 from lpigd_dist.cli.options import Ca, Cert, Json, Key
 from lpigd_dist.errors import JobError
 
@@ -32,9 +32,9 @@ def dispatch(
     for place in places:
         if place not in bench.PLACES:
             raise JobError(f"dispatch is not measured on {place!r}. Use one of: {', '.join(bench.PLACES)}.")
-    _make(out)
+    make_folder(out)
     results = bench.measure(places, calls, workers, turns, out)
-    _publish(out / "dispatch.json", results, None if as_json else bench.table(results), calls=calls, workers=workers)
+    publish(out / "dispatch.json", results, None if as_json else bench.table(results), calls=calls, workers=workers)
 
 
 def scaling(
@@ -68,12 +68,12 @@ def scaling(
     plan = bench.Plan(tuple(sorted(set(workers or (4, 8, 16, 32)))), calls, seconds, slowdown, rounds)
     if "inline" in settings.on and plan.workers != (1,):
         raise JobError("inline has one worker. Give --workers 1, or another --on.")
-    _make(out)
+    make_folder(out)
     points = []
     for point in bench.measure(settings, plan, out):
         typer.echo(f"{point.kind}, {point.workers} workers: {point.efficiency:.1%}", err=True)
         points.append(point)
     points.sort(key=lambda point: (point.kind == "straggler", point.kind, point.workers))
-    _publish(out / "scaling.json", points, None if as_json else bench.table(points), on=settings.on, **asdict(plan))
+    publish(out / "scaling.json", points, None if as_json else bench.table(points), on=settings.on, **asdict(plan))
     bench.plot(points, plan, " ".join(settings.on), out / "scaling.png")
     typer.echo(f"Wrote {out / 'scaling.png'}", err=True)

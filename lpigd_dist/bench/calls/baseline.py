@@ -27,6 +27,7 @@ class StandIn:
     carry: Callable[[Array], Array] = np.asarray
 
     def residuals(self, counter: Counter, z: Array) -> Array:
+        assert self.y is not None
         case = counter.case
         values = case.transformed(counter(self.nodes, case.natural(z)))
         return (np.sqrt(self.weights) * (self.carry(values) - self.y)).ravel()
