@@ -12,7 +12,6 @@ import numpy as np
 
 from lpigd_dist.api import Function, Location, as_result, assemble, python_tables
 from lpigd_dist.calls import Array
-from lpigd_dist.coordinator import open_rounds
 from lpigd_dist.errors import JobError
 from lpigd_dist.job.arrays import Arrays, name_arrays
 from lpigd_dist.job.header import Wanted
@@ -21,13 +20,14 @@ from lpigd_dist.job.load import Tables, parse, read_source
 from lpigd_dist.job.rows import Rows, read_file, without_missing
 from lpigd_dist.job.schema import DataTable
 from lpigd_dist.job.validation import listing
-from lpigd_dist.output.fitted import fitted_name, write_fitted
+from lpigd_dist.output.fitted import write_fitted
+from lpigd_dist.output.folder import JOB_FILE, JOB_FORMAT, MOST_CSV_ROWS
 from lpigd_dist.output.result import Result, number, read_stored
 from lpigd_dist.output.summary import counted, printable
+from lpigd_dist.rounds import open_rounds
 from lpigd_dist.solver.predict import predict as predict_rows
 
 FORMAT = 1
-JOB_FORMAT = 1  # of job.json, which a fit writes
 ACCURACY = 0.01  # of the fit's rmse: too little to show in a plot, or in the errors' first three digits
 
 
@@ -46,7 +46,7 @@ class Prediction:
 
     @property
     def file_name(self) -> str:
-        return "predicted" + Path(fitted_name(len(self.values))).suffix
+        return "predicted.csv" if len(self.values) <= MOST_CSV_ROWS else "predicted.parquet"
 
     def write(self, path: Location) -> None:
         """Each row's inputs, measurements, predictions and residuals, as CSV or Parquet."""
@@ -96,8 +96,16 @@ def predict(
     fitted = as_result(result)
     if simulate is not None:
         prepared = _of_function(simulate, fitted, x, y, options)
+    elif job is not None:
+        prepared = _of_job_file(read_source(job), fitted, x, y, options)
     else:
-        prepared = _of_job_file(read_source(job) if job else _stored_source(result), fitted, x, y, options)
+        source, fingerprint = _stored_source(result)
+        prepared = _of_job_file(source, fitted, x, y, options)
+        if prepared.oracle.fingerprint() != fingerprint:
+            raise JobError(
+                "This is not the oracle that was fitted: it has changed since, or only one of the two is a server's. "
+                f"Fit again, or to use the parameters anyway name the job: --job {source.path} (job=... in Python)."
+            )
     prediction = _run(prepared, fitted, accuracy)
     if out is not None:
         prediction.write(out)
@@ -111,18 +119,19 @@ def _check_out(out: Path, x: Any) -> None:
         raise JobError(f"{out} is the data file, which the predictions would replace. Name another file.")
 
 
-def _stored_source(result: Result | Location) -> Source:
+def _stored_source(result: Result | Location) -> tuple[Source, str]:
+    """The job file as it was fitted, and its oracle's fingerprint then."""
     folder = None if isinstance(result, Result) else Path(result) if Path(result).is_dir() else Path(result).parent
-    if folder is None or not (folder / "job.json").exists():
+    if folder is None or not (folder / JOB_FILE).exists():
         raise JobError(
             "This result does not say which oracle it is for. Name the job file (--job FILE, or job=...), "
             "or in Python pass the function as simulate=..."
         )
-    stored = read_stored(folder / "job.json", JOB_FORMAT)
+    stored = read_stored(folder / JOB_FILE, JOB_FORMAT)
     source = Source(Path(stored["path"]), stored["text"])
     if not source.path.parent.is_dir():
         raise JobError(f"The job of this fit was {source.path}, which has moved. Name it (--job FILE, or job=...).")
-    return source
+    return source, stored["fingerprint"]
 
 
 def _of_job_file(source: Source, fitted: Result, x: Any, y: Any, options: Mapping[str, Any]) -> Job:

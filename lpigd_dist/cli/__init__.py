@@ -2,12 +2,13 @@
 
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import lpigd_dist
-from lpigd_dist.cli import bench_calls, bench_workers, fit, results, serve, theory
+from lpigd_dist.cli import bench_calls, bench_workers, fit, init, results, serve, theory
 from lpigd_dist.cli.status import BAD_INPUT, FAILED, INTERRUPTED
 from lpigd_dist.errors import JobError, LpigdError
 
@@ -15,11 +16,27 @@ from lpigd_dist.errors import JobError, LpigdError
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure calls, dispatch and scaling.")
 
-for command in (fit.demo, fit.fit, results.predict, results.report, serve.serve, theory.theory):
+COMMANDS: list[Callable[..., None]] = [
+    fit.demo,
+    init.init,
+    fit.fit,
+    results.predict,
+    results.report,
+    serve.serve,
+    theory.theory,
+]
+BENCHMARKS: list[Callable[..., None]] = [
+    bench_calls.calls,
+    bench_calls.honesty,
+    bench_calls.nist,
+    bench_calls.rows,
+    bench_workers.dispatch,
+    bench_workers.scaling,
+]
+for command in COMMANDS:
     app.command()(command)
-bench.command()(bench_calls.calls)
-bench.command()(bench_workers.dispatch)
-bench.command()(bench_workers.scaling)
+for command in BENCHMARKS:
+    bench.command()(command)
 app.add_typer(bench, name="bench")
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -37,9 +37,9 @@ def predict(
     """Run the fitted model on other rows, and show its errors."""
     from lpigd_dist import prediction
 
-    reading = {"missing": missing, "decimal": decimal, "encoding": encoding, "sheet": sheet, "skip_lines": skip_lines}
-    running = {"on": on or None, "workers": workers, "ca": ca, "cert": cert, "key": key}
-    found = prediction.predict(folder, data, job=job, accuracy=accuracy, out=out, **reading, **running)
+    keys: dict[str, Any] = {"on": on or None, "workers": workers, "ca": ca, "cert": cert, "key": key}
+    keys |= {"missing": missing, "decimal": decimal, "encoding": encoding, "sheet": sheet, "skip_lines": skip_lines}
+    found = prediction.predict(folder, data, job=job, accuracy=accuracy, out=out, **keys)
     print(found.to_json() if json else found, flush=True)
     if out is None:
         out = (folder if folder.is_dir() else folder.parent) / found.file_name

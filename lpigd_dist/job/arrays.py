@@ -43,6 +43,7 @@ class Arrays:
         origin = Origin("The data")
         positions = locate(wanted, [name for name, _ in self.columns], origin.name)
         cells = pl.DataFrame([_series(name, self.columns[position][1]) for name, position in positions.items()])
+        cells = cells.with_columns(_as_labels(cells[name], labels) for name, labels in data.categories.items())
         return Rows(convert([Block(cells, np.arange(len(cells)))], data, origin), origin)
 
 
@@ -81,18 +82,22 @@ def _names(arrays: Arrays, key: str) -> list[str]:
 
 
 def _name_sigma(sigma: Any, arrays: Arrays) -> Any:
-    """One value, or one for each output, stays as it is; (n,) and (n, q) become columns."""
-    if np.isscalar(sigma):
-        return sigma
+    """Numbers and names for the outputs stay as they are; values for each row become columns."""
     outputs = len(_names(arrays, "outputs"))
-    if isinstance(sigma, list | tuple) and len(sigma) <= outputs and all(map(np.isscalar, sigma)):
+    if not isinstance(sigma, Sized) or isinstance(sigma, str | Mapping):
         return sigma
-    if np.shape(sigma) in ((), (1,), (outputs,), (1, outputs)):
-        return np.ravel(sigma).tolist()
-    if len(sigma) != len(arrays.columns[0][1]):
+    if isinstance(sigma, list | tuple) and len(sigma) <= outputs:
+        entries = list(sigma)
+    elif np.shape(sigma) in ((), (1,), (outputs,), (1, outputs)):
+        entries = np.ravel(sigma).tolist()
+    elif len(sigma) == len(arrays.columns[0][1]):
+        entries = [cells for _, cells in _columns(sigma, "sigma", None)]
+    else:
         raise JobError(f"sigma has shape {np.shape(sigma)}. Give one number, one for each output, or one for each row.")
-    columns = _columns(sigma, "sigma", None)
-    return arrays.add("sigma", [(f"sigma[{index}]", cells) for index, (_, cells) in enumerate(columns)])
+    return [
+        arrays.add("sigma", [(f"sigma[{index}]", entry)])[0] if np.ndim(entry) else entry
+        for index, entry in enumerate(entries)
+    ]
 
 
 def _names_columns(argument: str, value: Any) -> bool:
@@ -109,7 +114,9 @@ def _columns(values: Any, argument: str, names: Any) -> Columns:
     if isinstance(values, pl.DataFrame):
         return [(cells.name, cells) for cells in values]
     if isinstance(values, Mapping):
-        return [(str(name), cells) for name, cells in values.items()]
+        return [(str(name), cells if np.ndim(cells) else [cells]) for name, cells in values.items()]
+    if isinstance(values, np.ndarray) and values.dtype.names:
+        return [(name, values[name]) for name in values.dtype.names]
     if hasattr(values, "columns") and any(isinstance(name, str) for name in values.columns):
         return [(str(name), cells) for name, cells in values.items()]
     if isinstance(getattr(values, "name", None), str) and values.name and names is None:
@@ -123,19 +130,30 @@ def _columns(values: Any, argument: str, names: Any) -> Columns:
     columns = [array] if array.ndim == 1 else list(array.T)
     if names is None:
         names = [argument] if array.ndim == 1 else [f"{argument}{index}" for index in range(len(columns))]
-    names = [names] if isinstance(names, str) else list(names)
+    names = np.atleast_1d(names).tolist()
     if len(names) != len(columns):
         raise JobError(f"{argument} has {len(columns)} columns, but {len(names)} names: {names}. Give one for each.")
     return list(zip(names, columns, strict=True))
+
+
+def _as_labels(cells: pl.Series, labels: tuple[str, ...]) -> pl.Series:
+    """An array of numbers can hold a category only as its index, which is also how the oracle gets it."""
+    if not cells.dtype.is_numeric() or pl.Series(labels).cast(pl.Float64, strict=False).is_not_null().any():
+        return cells
+    numbers = cells.cast(pl.Float64)
+    by_index = {float(index): label for index, label in enumerate(labels)}
+    return numbers.replace_strict(by_index, default=numbers.cast(pl.String), return_dtype=pl.String)
 
 
 def _series(name: str, cells: Any) -> pl.Series:
     if isinstance(cells, pl.Series):
         return cells.alias(name)
     array = np.asarray(cells)
-    if array.ndim != 1 or array.dtype.kind not in "biufOUT":
+    if array.ndim != 1 or array.dtype.kind not in "biufOUTM":
         raise JobError(f"The data: column {name!r} holds {array.dtype}. Convert it to one real number a row.")
-    if array.dtype.kind in "OT":
+    if array.dtype.kind == "M":
+        series = pl.Series(name, array.astype("datetime64[us]"))
+    elif array.dtype.kind in "OT":
         series = pl.Series(name, array.astype(str).tolist(), pl.String)
     else:
         series = pl.Series(name, array.astype(float) if array.dtype.kind == "f" else array)

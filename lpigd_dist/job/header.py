@@ -73,9 +73,13 @@ def locate(wanted: Wanted, header: Sequence[str], where: str, advice: str = "") 
 
 def pick(cells: pl.DataFrame, lines: Indices, positions: dict[str, int], skip: Sequence[int], where: str) -> Block:
     """The wanted columns of a sheet of text cells, without its blank and skipped rows."""
-    filled = pl.any_horizontal(pl.all().str.strip_chars().str.len_bytes() > 0).fill_null(False)
-    keep = cells.select(filled).to_series().to_numpy() & ~np.isin(lines, skip)
-    cells, lines = cells.filter(keep), lines[keep]
+    keep = np.zeros(len(cells), dtype=bool)
+    for column in cells:
+        if not keep.all():  # the first column usually settles it
+            keep |= (column.str.strip_chars() != "").fill_null(False).to_numpy()
+    keep &= ~np.isin(lines, skip)
+    if not keep.all():
+        cells, lines = cells.filter(keep), lines[keep]
     if len(cells) > 1 and 0 not in positions.values():
         _refuse_total(cells.to_series(0), lines, where)
     return Block(pl.DataFrame({name: cells.to_series(position) for name, position in positions.items()}), lines)

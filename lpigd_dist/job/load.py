@@ -15,6 +15,7 @@ from lpigd_dist.job.schema import DataTable, MethodTable, RunTable, ServeTable, 
 from lpigd_dist.job.validation import suggestion, validate
 from lpigd_dist.oracles.protocol import Oracle, Signature
 from lpigd_dist.oracles.spec import OracleSpec, build_oracle
+from lpigd_dist.oracles.table import KEYS as ORACLE_KEYS
 from lpigd_dist.solver.problem import Method, Parameter
 from lpigd_dist.workers.protocol import RunSettings
 
@@ -28,7 +29,6 @@ MODELS: dict[str, type[BaseModel]] = {
     "serve": ServeTable,
 }
 TABLE_OF = {key: table for table, model in MODELS.items() for key in model.model_fields}
-ORACLES = ("simulate", "gradient", "command", "umbridge", "fmu")
 PATHS = ("file", "ca", "cert", "key")  # as options, these are relative to the current folder
 SIMULATOR_KEYS = ("outputs", "sigma", "absolute_sigma", "transform", "along")
 # Options that leave the job file true to what one call is, so that `predict` can rely on the file.
@@ -160,8 +160,8 @@ def _displaced(options: Mapping[str, Any]) -> list[str]:
         keys += ["step"]
     if options.get("optimizer", "minibatch") != "minibatch":
         keys += ["batch"]
-    if any(key in options for key in ORACLES):
-        keys += [key for key in ORACLES if key in TABLE_OF]
+    if any(key in options for key in ORACLE_KEYS):
+        keys += ORACLE_KEYS
     return keys
 
 
@@ -169,7 +169,7 @@ def _oracle(table: dict[str, Any], served: bool) -> tuple[OracleSpec | None, flo
     """The spec and its timeout. On gRPC servers only the timeout counts, and the table need name no oracle."""
     if not table and not served:
         raise JobError('[oracle] is missing. Name one, such as simulate = "model.py:simulate", or run on grpc://.')
-    if served and not any(key in table for key in ORACLES):
+    if served and not any(key in table for key in ORACLE_KEYS):
         table = table | {"simulate": "server:oracle"}
     spec = validate(OracleSpec, table, "[oracle]", TABLE_OF)
     return None if served else spec, spec.timeout

@@ -221,7 +221,8 @@ class RunTable(Table):
 
     def settings(self, folder: Path) -> RunSettings:
         given = self.model_dump(exclude_none=True)
-        return RunSettings(**{key: folder / each if isinstance(each, Path) else each for key, each in given.items()})
+        given.update({key: folder / path for key, path in given.items() if isinstance(path, Path)})
+        return RunSettings(**given)
 
 
 class ServeTable(Table):
@@ -249,8 +250,6 @@ def _parameter(name: object, entry: object) -> Parameter:
     if isinstance(entry, list | tuple):
         raise JobError(f"{where} is a list. Give a start, or a table such as {{ start = 1, min = 0, max = 2 }}.")
     keys = entry if isinstance(entry, Mapping) else {"start": entry}
-    if keys.get("prior") is not None:
-        validate(PriorTable, keys["prior"], f"{where} prior")
-    given = validate(ParameterTable, keys, where)
+    given = validate(ParameterTable, {key: value for key, value in keys.items() if value is not None}, where)
     prior = Prior(given.prior.mean, given.prior.sd) if given.prior else None
     return Parameter(name, given.start, given.min, given.max, given.log, given.fixed, prior)

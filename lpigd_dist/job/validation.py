@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -18,7 +18,7 @@ def validate(model: type[Model], table: object, where: str, elsewhere: Mapping[s
     """`elsewhere` maps keys that belong to other tables to those tables' names."""
     if not isinstance(table, Mapping):
         raise JobError(f"{where} must be a table of keys and values, not {table!r}.")
-    keys = [field.alias or name for name, field in model.model_fields.items()]
+    keys = list(model.model_fields)
     for key in table:
         if key not in keys:
             if elsewhere and key in elsewhere:
@@ -27,7 +27,7 @@ def validate(model: type[Model], table: object, where: str, elsewhere: Mapping[s
     try:
         return model.model_validate(table)
     except ValidationError as error:
-        raise JobError("\n".join(_explain(detail, where) for detail in error.errors())) from None
+        raise JobError("\n".join(_explain(detail, where, model) for detail in error.errors())) from None
 
 
 def suggestion(name: object, known: Iterable[str], otherwise: str) -> str:
@@ -43,14 +43,24 @@ def listing(names: Iterable[Any]) -> str:
     return ", ".join(map(repr, names[:SHOWN])) + rest
 
 
-def _explain(detail: ErrorDetails, where: str) -> str:
+def _inner_keys(annotation: object) -> list[str]:
+    """The keys of the tables that a field of this type holds."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return list(annotation.model_fields)
+    return [key for part in get_args(annotation) for key in _inner_keys(part)]
+
+
+def _explain(detail: ErrorDetails, where: str, model: type[BaseModel]) -> str:
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in detail["loc"]).lstrip(".")
     place = f"{where} {key}".rstrip()
     if detail["type"] == "missing":
         return f"{place} is missing. Add it."
     if detail["type"] == "extra_forbidden":
-        return f"{place} is not a known key. Correct or remove it."
+        known = _inner_keys(model.model_fields[str(detail["loc"][0])].annotation)
+        return f"{place} is not a known key. {suggestion(detail['loc'][-1], known, 'The keys there are')}"
     if detail["type"] == "value_error":
         return f"{place}: {str(detail['ctx']['error']).rstrip('.')}."
     wanted = detail["msg"].replace("Input should", "it should").replace("valid tuple", "list")
+    if detail["type"] in ("model_type", "dict_type"):
+        wanted = "it should be a table of keys and values"
     return f"{place} is {detail['input']!r}, but {wanted[0].lower()}{wanted[1:]}."

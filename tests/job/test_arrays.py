@@ -57,10 +57,18 @@ def test_a_series_computed_from_an_input_is_not_taken_for_it():
         (np.array([2, 3]), [[2, 3]]),
         ([1, 2, 3], [[1, 1], [2, 2], [3, 3]]),
         (X, X.tolist()),
+        ([2, Y], [[2, 2], [2, 4], [2, 7]]),
     ],
 )
 def test_sigma_is_for_all_or_each_output_or_each_row(sigma, expected):
     assert job_of(y=X, sigma=sigma).problem.sigma.tolist() == expected
+
+
+def test_an_array_of_numbers_holds_a_category_as_its_index_unless_the_labels_are_numbers():
+    assert job_of([1, 0, 1], categories={"x": ["a", "b"]}).problem.x.ravel().tolist() == [1, 0, 1]
+    assert job_of([1, 0, 1], categories={"x": [1, 0]}).problem.x.ravel().tolist() == [0, 1, 0]
+    with pytest.raises(JobError, match=r"row 2, column 'x': '2\.0' is not among"):
+        job_of([1, 0, 2], categories={"x": ["a", "b"]})
 
 
 def test_group_along_and_signals_may_be_arrays():

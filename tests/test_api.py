@@ -1,0 +1,116 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.optimize import curve_fit
+
+import lpigd_dist as lpigd
+
+RANDOM = np.random.default_rng(1)
+X = RANDOM.uniform(0, 4, 3000)
+Y = 2 * np.exp(-0.7 * X) + RANDOM.normal(0, 0.05, len(X))
+STARTS = {"size": 1.0, "rate": {"start": 0.3, "min": 0.01, "max": 5, "log": True}}
+
+
+def decay(x, theta):
+    return theta[0] * np.exp(-theta[1] * x[0])
+
+
+def test_fit_gives_scipys_answer_and_errors_with_few_calls_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    steps = []
+    result = lpigd.fit(lambda x, theta: decay(x, theta), X, Y, STARTS, workers=1, callback=steps.append)
+    best, covariance = curve_fit(lambda x, *theta: decay([x], theta), X, Y)
+    errors = np.sqrt(np.diag(covariance))
+    assert isinstance(result, lpigd.Result)
+    assert result.status == "converged"
+    assert np.all(np.abs(result.theta - best) < 0.25 * errors)
+    assert list(result.stderr.values()) == pytest.approx(errors, rel=0.1)
+    assert result.oracle_calls < len(X) / 5
+    assert 0 < len(steps) == len(result.history)
+    assert list(tmp_path.iterdir()) == []
+    assert capsys.readouterr() == ("", "")
+
+
+def test_minimize_finds_the_mean():
+    result = lpigd.minimize(lambda x, theta: theta - x, np.c_[X, Y], [0, 0], on="inline")
+    assert result.status == "converged"
+    assert np.all(np.abs(result.theta - [X.mean(), Y.mean()]) < 0.25 * np.std([X, Y], axis=1) / np.sqrt(len(X)))
+
+
+def test_a_job_file_a_frame_and_arrays_give_one_answer(tmp_path):
+    frame = pd.DataFrame({"t": X, "y": Y})
+    frame.to_csv(tmp_path / "data.csv", index=False)
+    (tmp_path / "job.toml").write_text(
+        '[data]\nfile = "data.csv"\ninputs = ["t"]\noutputs = ["y"]\n[parameters]\ntheta0 = 1\ntheta1 = 0.3\n'
+    )
+    answers = [
+        lpigd.run(tmp_path / "job.toml", simulate=decay, on="inline"),
+        lpigd.fit(decay, frame, "y", [1, 0.3], on="inline"),
+        lpigd.fit(decay, X, Y, [1, 0.3], on="inline"),
+    ]
+    assert answers[0].parameters == answers[1].parameters == answers[2].parameters
+
+
+def test_start_moves_free_parameters_by_name_and_within_bounds():
+    earlier, seen = lpigd.fit(decay, X, Y, STARTS, on="inline"), []
+
+    def simulate(x, theta):
+        seen.append(theta.tolist())
+        return theta[1] * np.exp(-theta[0] * x[0]) + theta[2]
+
+    parameters = {"rate": {"start": 0.1, "max": 0.5}, "size": {"start": 3, "fixed": True}, "offset": 0.25}
+    lpigd.fit(simulate, X, Y, parameters, on="inline", start=earlier)
+    assert seen[0] == pytest.approx([0.5, 3, 0.25], rel=1e-3)
+    with pytest.raises(lpigd.JobError, match="none of this job's parameters"):
+        lpigd.fit(decay, X, Y, [1, 1], on="inline", start=earlier)
+
+
+def test_predict_with_a_function():
+    result = lpigd.fit(decay, X[:2000], Y[:2000], STARTS, on="inline")
+    exact = decay([X[2000:]], result.theta)
+    found = lpigd.predict(result, X[2000:], Y[2000:], simulate=decay, on="inline")
+    assert np.sqrt(np.mean((found.values[:, 0] - exact) ** 2)) < 0.01 * result.rmse["y"]
+    assert found.rmse["y"] == pytest.approx(np.sqrt(np.mean((Y[2000:] - exact) ** 2)), rel=0.01)
+    assert found.oracle_calls < 100
+    unmeasured = lpigd.predict(result, X[2000:], simulate=decay, on="inline", accuracy=0)
+    assert unmeasured.values[:, 0] == pytest.approx(exact, abs=1e-12)
+    assert unmeasured.rmse == {"y": None}
+    with pytest.raises(lpigd.JobError, match="simulate="):
+        lpigd.predict(result, X)
+
+
+def test_errors_say_whose_fault_it_is():
+    with pytest.raises(lpigd.OracleError, match="ZeroDivisionError"):
+        lpigd.fit(lambda x, theta: 1 / 0, X, Y, [1], on="inline")
+    with pytest.raises(lpigd.JobError, match="nothing to fit"):
+        lpigd.fit(decay, X, Y, {"a": {"start": 1, "fixed": True}})
+    with pytest.raises(lpigd.JobError, match="first argument"):
+        lpigd.fit(X, Y, decay, [1])
+
+
+def python(script, folder):
+    (folder / "script.py").write_text(script)
+    return subprocess.run([sys.executable, "script.py"], cwd=folder, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_script_needs_no_main_guard(tmp_path):
+    script = """
+import lpigd_dist as lpigd
+print("once")
+def line(x, theta): return theta[0] * x[0]
+print(round(lpigd.fit(line, [1, 2, 3, 4], [2.1, 3.9, 6.1, 7.9], [1], workers=2).theta[0], 1))
+"""
+    assert python(script, tmp_path).split() == ["once", "2.0"]
+
+
+def test_importing_the_package_loads_no_library(tmp_path):
+    script = "import sys, lpigd_dist; print(*sys.modules)"
+    assert not {"numpy", "ray", "grpc", "matplotlib", "polars", "pydantic"} & set(python(script, tmp_path).split())
+
+
+def test_every_public_name_exists():
+    assert all(callable(getattr(lpigd, name)) for name in lpigd.__all__)
+    assert not hasattr(lpigd, "fitt")
