@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lpigd_dist import theory
-from lpigd_dist.bench.paper_formula import literal_systems
+from lpigd_dist.bench.paper.formula import literal_systems
 from lpigd_dist.errors import JobError
 from lpigd_dist.interpolation.grid import KERNELS, grid_weights
 

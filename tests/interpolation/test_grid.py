@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from lpigd_dist.bench.paper_formula import literal_grid, literal_weights
+from lpigd_dist.bench.paper.formula import literal_grid, literal_weights
 from lpigd_dist.errors import JobError
 from lpigd_dist.interpolation.grid import KERNELS, grid_weights
 from lpigd_dist.theory import multi_indices

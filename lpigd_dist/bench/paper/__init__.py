@@ -1,0 +1,1 @@
+"""`lpigd bench paper`: the paper's claims, measured."""
