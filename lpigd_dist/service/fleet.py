@@ -107,6 +107,8 @@ class Link:
         self._channel.close()
         self.bell.set()
         self._thread.join()
+        for stream in self._streams.values():
+            stream.thread.join()
 
     def _tend(self) -> None:
         while not self._closed:

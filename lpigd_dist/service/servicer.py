@@ -5,10 +5,10 @@ import itertools
 import logging
 from collections import deque
 from dataclasses import dataclass
-from functools import partial
 
 import grpc
 from grpc import StatusCode
+from grpc.aio import ServicerContext
 
 from lpigd_dist.service.accounts import Account, Accounts
 from lpigd_dist.service.admission import Admission, Malformed, Request, runs
@@ -21,8 +21,6 @@ STREAMS_PER_WORKER, FEWEST_STREAMS = 16, 64
 
 logger = logging.getLogger(__name__)
 
-Context = grpc.aio.ServicerContext
-
 
 class Refusal(Exception):
     def __init__(self, code: StatusCode, details: str) -> None:
@@ -33,7 +31,7 @@ class Refusal(Exception):
 class _Session:
     """An open Evaluate stream."""
 
-    context: Context
+    context: ServicerContext
     task: asyncio.Task[None]
     busy: bool = False
     refusal: Refusal | None = None
@@ -77,14 +75,14 @@ class Servicer(OracleServicer):
                     if refusal.code is StatusCode.UNAUTHENTICATED or not session.busy:
                         session.end(refusal)
 
-    async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.Description:
+    async def Describe(self, request: pb.DescribeRequest, context: ServicerContext) -> pb.Description:
         try:
-            self._admit(context)
+            self._require_room(self._admit(context))  # so that a client opens no stream only to lose it
         except Refusal as refusal:
             await _refuse(context, refusal)
         return self._description
 
-    async def Evaluate(self, request_iterator: object, context: Context) -> None:
+    async def Evaluate(self, request_iterator: object, context: ServicerContext) -> None:
         task = asyncio.current_task()
         assert task is not None
         session = _Session(context, task)
@@ -101,7 +99,7 @@ class Servicer(OracleServicer):
             logger.exception("Could not answer %s", context.peer())
             await context.abort(StatusCode.INTERNAL, "the server failed; its log has the details")
 
-    def _admit(self, context: Context) -> Account:
+    def _admit(self, context: ServicerContext) -> Account:
         if self._accounts.broken:
             raise Refusal(StatusCode.UNAVAILABLE, "the server cannot check tokens just now")
         if self._accounts.needs_token:
@@ -117,11 +115,14 @@ class Servicer(OracleServicer):
             raise Refusal(StatusCode.UNAVAILABLE, "it is shutting down")
         return account
 
+    def _require_room(self, account: Account) -> None:
+        if len(self._sessions.get(account, ())) >= self._most_streams:
+            raise Refusal(StatusCode.UNAVAILABLE, f"the queue is full: the limit is {self._most_streams} streams")
+
     async def _attend(self, session: _Session, account: Account) -> None:
         context = session.context
+        self._require_room(account)
         sessions = self._sessions.setdefault(account, set())
-        if len(sessions) >= self._most_streams:
-            raise Refusal(StatusCode.UNAVAILABLE, f"the queue is full: the limit is {self._most_streams} streams")
         if not sessions:
             logger.info("%r connected from %s", account.name, context.peer())
         sessions.add(session)
@@ -148,9 +149,13 @@ class Servicer(OracleServicer):
         except Malformed as error:
             raise Refusal(StatusCode.INVALID_ARGUMENT, str(error)) from None
 
-    async def _answer(self, context: Context, account: Account, request: Request) -> None:
+    async def _answer(self, context: ServicerContext, account: Account, request: Request) -> None:
         arrivals: asyncio.Queue[Part] = asyncio.Queue()
-        deliver = partial(asyncio.get_running_loop().call_soon_threadsafe, arrivals.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def deliver(part: Part) -> None:
+            loop.call_soon_threadsafe(arrivals.put_nowait, part)
+
         order = Order(account, context.peer(), request.calls, request.timeout, deque(), deliver)
         parts: dict[int, Part] = {}
         for refused, span in runs(request):
@@ -173,7 +178,7 @@ class Servicer(OracleServicer):
             self._dispatcher.withdraw(order)
             raise
 
-    async def _send(self, context: Context, request: Request, part: Part, note: str) -> None:
+    async def _send(self, context: ServicerContext, request: Request, part: Part, note: str) -> None:
         seconds = part.seconds
         for reply in self._admission.encode(request, part.span, part.replies, note):
             reply.seconds, seconds = seconds, 0.0
@@ -194,7 +199,7 @@ class Servicer(OracleServicer):
         return f"; the server's log has the details as failure {number}"
 
 
-async def _refuse(context: Context, refusal: Refusal) -> None:
+async def _refuse(context: ServicerContext, refusal: Refusal) -> None:
     if refusal.code is not StatusCode.UNAVAILABLE:
         logger.warning("Refused %s: %s", context.peer(), refusal.details)
     await context.abort(refusal.code, refusal.details)

@@ -62,7 +62,8 @@ class Stream:
         self._batch: Calls | None = None
         self._call = OracleStub(channel).Evaluate(iter(self._outbox.get, None), metadata=target.metadata)
         post(Opened(self))
-        threading.Thread(target=self._run, name=self.name, daemon=True).start()
+        self.thread = threading.Thread(target=self._run, name=self.name, daemon=True)
+        self.thread.start()
 
     def send(self, batch: Calls) -> None:
         runs = list(self._translation.split(batch))

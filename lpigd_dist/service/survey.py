@@ -24,6 +24,12 @@ REFUSALS = {
     grpc.StatusCode.INVALID_ARGUMENT: "The client and the server disagree on oracle.proto.",
     grpc.StatusCode.UNIMPLEMENTED: "Check that the address is that of an oracle server.",
 }
+# gRPC reports these as UNAVAILABLE, like a server that is down, but no waiting mends them.
+TLS_MISTAKES = {
+    "CERTIFICATE_VERIFY_FAILED": "its certificate is expired or not trusted. Name its authority with --ca",
+    "Hostname Verification": "its certificate is for another name. Use a name or address that the certificate lists",
+    "WRONG_VERSION_NUMBER": "it does not speak TLS. Start it with --tls-cert and --tls-key, or use grpc://",
+}
 
 
 class Unreachable(WorkerError):
@@ -49,6 +55,9 @@ def explain(error: grpc.RpcError, server: str) -> LpigdError:
     if error.code() in REFUSALS:
         kind = JobError if error.code() is grpc.StatusCode.UNAUTHENTICATED else WorkerError
         return kind(f"The server {server} refused: {details}. {REFUSALS[error.code()]}")
+    for sign, mistake in TLS_MISTAKES.items():
+        if sign in details:
+            return JobError(f"Cannot use the server {server}: {mistake}.")
     return Unreachable(f"{server}: {details}")
 
 
@@ -76,8 +85,8 @@ def survey(targets: Sequence[Target]) -> list[Server]:
             raise WorkerError(
                 f"No oracle server answered in {FIRST_CONTACT_SECONDS:g} s.\n"
                 + "".join(f"  {outcome}\n" for outcome in outcomes)
-                + "Check that `lpigd serve` runs there. A server with TLS needs grpcs://, a name that is in its "
-                "certificate, --ca for a private authority, and --cert and --key if it asks for a client certificate."
+                + "Check that `lpigd serve` runs there. A server with TLS needs grpcs://, "
+                "and --cert and --key if it asks for a client certificate."
             )
         time.sleep(RETRY_SECONDS)
 

@@ -99,15 +99,20 @@ def test_tls_with_a_token(host, certificates, monkeypatch):
     monkeypatch.setenv("LPIGD_TOKEN", "right-secret\n")
     with connect(url, ca=ca) as backend:
         assert Scheduler(backend, 2).run(calls((SEES_TOKEN, 0))).values[0, 0] == 0
-    for distrusted in (
-        RunSettings(on=(url,)),
-        RunSettings(on=(url,), ca=certificates / "stranger.pem"),
-        RunSettings(on=(server.url,), ca=ca),  # the address is not in the certificate
-        RunSettings(on=(f"grpc://{server.address}",)),
+    for mistaken, error, words in (
+        (RunSettings(on=(url,)), JobError, "not trusted"),
+        (RunSettings(on=(url,), ca=certificates / "stranger.pem"), JobError, "not trusted"),
+        (RunSettings(on=(server.url,), ca=ca), JobError, "for another name"),
+        (RunSettings(on=(f"grpc://{server.address}",)), WorkerError, "needs grpcs://"),
     ):
-        with pytest.raises(WorkerError, match="No oracle server answered"):
-            describe(distrusted)
+        with pytest.raises(error, match=words):
+            describe(mistaken)
     assert "-secret" not in server.log
+
+
+def test_a_client_that_asks_for_tls_never_falls_back(server):
+    with pytest.raises(JobError, match="does not speak TLS"):
+        describe(RunSettings(on=(f"grpcs://{server.address}",)))
 
 
 def test_client_certificates(host, certificates, monkeypatch):

@@ -81,6 +81,8 @@ def test_the_queue_has_a_limit(host):
         joined(send(stub, batch((NORMAL, 1))))
     assert refusal.value.code() is grpc.StatusCode.UNAVAILABLE
     assert "the limit is 64 streams" in refusal.value.details()
+    with pytest.raises(grpc.RpcError, match="queue is full"):
+        stub.Describe(pb.DescribeRequest())
     done.set()
     assert [list(stream) for stream in streams] == [[]] * 64
     assert joined(send(stub, batch((NORMAL, 1)))).statuses == [pb.STATUS_OK]
