@@ -15,10 +15,10 @@ GROWTH = 8
 TIMEOUT_SHARE = 0.1
 # An estimate follows a rise at once, and a fall by this factor a batch.
 DECAY = 0.5
-# A straggler takes this many times its round's slow calls, plus the seconds that a loaded machine can add.
+# A straggler takes this many times the recent slow calls, plus the seconds that a loaded machine can add.
 LATE_FACTOR, LATE_SECONDS = 3.0, 1.0
-# Earlier rounds say less than the present one: another theta can be much stiffer.
-OTHER_ROUND_FACTOR = 5.0
+# Until most of a round has ended, little is known of its calls: another theta can be much stiffer.
+UNKNOWN_ROUND_FACTOR = 5.0
 # A worker that has just been overtaken gets only this margin.
 SUSPECT_FACTOR = 1.25
 # Each duplicate that comes second shows that calls differ in cost, and makes the next wait this much longer.
@@ -35,7 +35,8 @@ class Pace:
         self._per_call: dict[str, float] = {}
         self._measured = 0
         self._recent: deque[float] = deque(maxlen=MEMORY)
-        self._in_round = 0
+        self._in_round = 0  # batches
+        self._slow_call = math.inf
         self._warm_up = 0.0
         self._suspects: set[str] = set()
         self._patience = 1.0
@@ -48,12 +49,14 @@ class Pace:
         per_call = max(seconds / calls, 1e-9)
         if worker not in self._per_call:
             self._warm_up = seconds
-        if worker in self._suspects and per_call <= SUSPECT_FACTOR * self._slow_call():
+        if worker in self._suspects and per_call <= SUSPECT_FACTOR * self._slow_call:
             self._suspects.remove(worker)
         self._per_call[worker] = max(per_call, DECAY * self._per_call.get(worker, 0))
         self._recent.append(per_call)
         self._measured += calls
         self._in_round += 1
+        recent = list(self._recent)
+        self._slow_call = max(_ninth_decile(recent), _ninth_decile(recent[-self._in_round :]))
 
     def overtaken(self, worker: str) -> None:
         """A duplicate finished before this worker's original."""
@@ -75,19 +78,17 @@ class Pace:
         share = max(waiting / (2 * workers), min(SMALL_BATCH_SECONDS / per_call, math.ceil(total / workers)))
         return max(1, int(min(share, self._batch_seconds / per_call, GROWTH * self._measured, BATCH_CALLS)))
 
-    def late_after(self, worker: str, calls: int) -> float:
-        """Seconds after which a batch is worth duplicating."""
-        if not self._recent:
-            return math.inf
-        expected = calls * self._slow_call()
+    def late_after(self, worker: str, calls: int, running: int) -> float:
+        """Seconds after which a batch, one of `running` that its round still waits for, is worth duplicating."""
+        expected = calls * self._slow_call
+        is_known = self._in_round >= running
         if worker in self._suspects and self._in_round:
             return self._patience * (SUSPECT_FACTOR * expected + SMALL_BATCH_SECONDS)
         if worker not in self._per_call:
             expected = max(expected, self._warm_up)  # a first call may compile or fill caches
         late = self._patience * (LATE_FACTOR * expected + LATE_SECONDS)
-        return late if self._in_round else OTHER_ROUND_FACTOR * late
+        return late if is_known else UNKNOWN_ROUND_FACTOR * late
 
-    def _slow_call(self) -> float:
-        """The ninth decile of this round's times per call, or of earlier rounds' until it has any."""
-        times = list(self._recent)[-self._in_round :]
-        return sorted(times)[int(0.9 * (len(times) - 1) + 0.5)]
+
+def _ninth_decile(times: list[float]) -> float:
+    return sorted(times)[math.ceil(0.9 * (len(times) - 1))]

@@ -171,12 +171,13 @@ class Scheduler:
 
     def _duplicate(self, idle: list[str]) -> float:
         """Repeat stragglers on these workers, and return when the next batch becomes one."""
-        now, next_due = time.monotonic(), math.inf
-        for flight in self._needed():
+        now, next_due, needed = time.monotonic(), math.inf, self._needed()
+        for flight in needed:
             if flight.twin or not idle or len(flight.indices) > self._allowance():
                 continue
-            # Each repeat doubles the wait, so a call that kills its duplicates cannot drain the budget.
-            due = flight.start + 2**flight.duplicated * self._pace.late_after(flight.worker, len(flight.indices))
+            late = self._pace.late_after(flight.worker, len(flight.indices), len(needed))
+            # Each repeat doubles the wait, so duplicates that find the oracle busy cannot drain the budget.
+            due = flight.start + 2**flight.duplicated * late
             if due > now:
                 next_due = min(next_due, due)
                 continue
@@ -205,7 +206,7 @@ class Scheduler:
         else:
             replies = event.replies if isinstance(event, Finished) else self._killed(flight, event)
             outcome = "failed" if self._count(flight, replies) else "done"
-            if not (replies.failures and self._leave_to_twin(flight)):
+            if not (_wants_second_opinion(flight, replies) and self._leave_to_twin(flight)):
                 self._measure(flight, event)
                 self._settle(backlog, flight, replies)
         self._observer.worked(Span(flight.worker, flight.start, time.monotonic(), len(flight.indices), outcome))
@@ -235,20 +236,18 @@ class Scheduler:
         return flight.twin is not None
 
     def _measure(self, flight: _Flight, event: Finished | Died | None) -> None:
-        if not isinstance(event, Finished):
-            return
         # A failure may come at once, which says nothing of the time that an answer takes.
-        answered = len(flight.indices) - len(event.replies.failures)
-        if answered:
-            self._pace.record(flight.worker, answered, event.seconds)
-        if flight.twin:
-            flight.twin.unused_since = time.monotonic()
-            if flight.twin.start < flight.start:
-                self._pace.overtaken(flight.twin.worker)
-            else:
-                self._pace.not_overtaken()
+        if not isinstance(event, Finished) or not (answered := len(flight.indices) - len(event.replies.failures)):
+            return
+        self._pace.record(flight.worker, answered, event.seconds)
+        if flight.twin and flight.twin.start < flight.start:
+            self._pace.overtaken(flight.twin.worker)
+        elif flight.twin:
+            self._pace.not_overtaken()
 
     def _settle(self, backlog: Backlog, flight: _Flight, replies: Replies) -> None:
+        if flight.twin:
+            flight.twin.unused_since = time.monotonic()
         indices, batch = flight.indices, flight.batch
         final = backlog.receive(flight.worker, indices, replies)
         if not len(final):
@@ -258,3 +257,9 @@ class Scheduler:
         for worker in backlog.settle(indices, replies) - {flight.worker}:
             self._roster.strike(worker, time.monotonic())
         self._observer.settled(indices, batch, replies)
+
+
+def _wants_second_opinion(flight: _Flight, replies: Replies) -> bool:
+    """A batch without one value is left to its twin, but only once: the twin may be hung."""
+    busy = any(failure.kind == "busy" for failure in replies.failures.values())
+    return len(replies.failures) == len(flight.indices) and (flight.duplicated == 1 or busy)

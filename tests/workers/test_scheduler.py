@@ -138,6 +138,26 @@ def test_calls_that_are_slow_everywhere_soon_stop_being_duplicated(simulate):
     assert scheduler.duplicated <= 2
 
 
+def test_a_few_cheap_calls_do_not_make_the_others_stragglers(simulate):
+    backend, scheduler = simulate(8, lambda worker, call, attempt: 60 if call > 1 else 0.001)
+    for _ in range(10):
+        seconds_of(backend, scheduler, 8)
+    assert scheduler.duplicated <= 2
+
+
+def test_a_call_that_hangs_everywhere_costs_few_timeouts(simulate):
+    backend, scheduler = simulate(8, lambda worker, call, attempt: HANG if call == 5 else 0.3, timeout=300)
+    assert scheduler.run(round_of(20)).failures[5].kind == "timeout"
+    assert backend.now < 2.1 * 300
+    assert backend.attempts[5] <= 6
+
+
+def test_a_call_that_fails_everywhere_but_on_a_frozen_worker_still_ends(simulate):
+    backend, scheduler = simulate(3, lambda worker, call, attempt: 0.3 if call else "error" if attempt > 1 else HANG)
+    assert list(scheduler.run(round_of(9)).failures) == [0]
+    assert backend.now < 20
+
+
 def test_calls_given_back_unrun_are_sent_again_and_not_counted(simulate):
     backend, scheduler = simulate(2, lambda worker, call, attempt: 1e-6 if attempt == 1 else 0.3)
     seconds_of(backend, scheduler, 100)
