@@ -25,7 +25,7 @@ from lpigd_dist.workers.process import Crashed, WorkerProcess, pack
 from lpigd_dist.workers.ray_node import HOME_VARIABLE
 from lpigd_dist.workers.ray_shards import ShardHolder
 
-THREADS = 4  # a batch, its interruption, a look at the prints, and shards
+THREADS = 5  # `live`, a batch, its interruption, a look at the prints, and shards
 # The files go to each worker in one piece, through memory.
 LARGEST_SHIPMENT = 2**30
 # Of an oracle that prints more between two reports, the middle is left out.
@@ -115,6 +115,10 @@ class Actor(ShardHolder):
         self._generation = 0
         self._lock = threading.Lock()
         self._turn = threading.Lock()  # held while talking to the process
+
+    def live(self) -> None:
+        """Never returns, so that the coordinator hears at once of this actor's death, also while it is idle."""
+        threading.Event().wait()
 
     def arrive(self, assignment: Assignment) -> Arrival:
         import ray

@@ -98,7 +98,7 @@ class RayBackend:
         slot = self._slots[worker]
         if slot.state == "busy":
             slot.state, slot.since = "cancelled", time.monotonic()
-            with contextlib.suppress(ConnectionError):
+            with contextlib.suppress(WorkerError):
                 self._ask(slot, lambda *_: None, "interrupt", slot.generation)
 
     def close(self) -> None:
@@ -106,7 +106,10 @@ class RayBackend:
 
     def _ask(self, slot: _Slot, handler: Handler, method: str, *arguments: object) -> None:
         actor = slot.actor
-        future = getattr(actor, method).remote(*arguments).future()
+        try:
+            future = getattr(actor, method).remote(*arguments).future()
+        except ConnectionError as error:
+            raise WorkerError(f"the connection to Ray was lost: {error} Run the fit again to resume.") from None
         future.add_done_callback(lambda done: self._inbox.put((slot, actor, handler, done)))
 
     def _receive(self, timeout: float) -> None:
@@ -150,6 +153,7 @@ class RayBackend:
             num_cpus=cpus, num_gpus=gpus, resources=custom, max_concurrency=THREADS, max_restarts=0
         )
         slot.actor, slot.state = options.remote(), "placing"
+        self._ask(slot, lambda *_: None, "live")
         self._ask(slot, self._arrived, "arrive", self._shared_assignment)
 
     def _arrived(self, slot: _Slot, arrival: Arrival) -> None:

@@ -36,7 +36,7 @@ PRIVATE_OPTIONS = (
     '--resources={"TPU": 0}',  # on finding a TPU, Ray asks the metadata address about it
 )
 PRIVATE_SETTINGS = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback alone, on Linux too
+    **ray_node.LOOPBACK,
     "RAY_health_check_failure_threshold": "1000000",  # the only node may be slow, but cannot be cut off
 }
 
@@ -102,7 +102,7 @@ def private_ray(cpus: int) -> Iterator[None]:
                     log.seek(0)
                     raise WorkerError(f"Ray did not start. Its last words:\n{log.read()[-2000:]}")
                 time.sleep(0.02)
-            # Ray sets this constant from PRIVATE_SETTINGS on import, which may be long past in this process.
+            # Ray sets this constant from LOOPBACK on import, which may be long past in this process.
             with patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False), _connected(address.read_text(), token):
                 yield
         finally:

@@ -27,6 +27,7 @@ HOME_VARIABLE = "LPIGD_RAY_HOME"
 LONGEST_TEMPORARY_PATH = 23
 WATCH_SECONDS = 0.2
 
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on Linux too
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # `ray start` posts a report even then. `requests` refuses an address without a scheme before opening a socket.
@@ -34,7 +35,6 @@ QUIET = {
 }
 # Ray's defaults take a minute to notice a frozen or partitioned node; these take 8 s. The environment overrides them.
 HEALTH_CHECKS = {
-    "RAY_health_check_initial_delay_ms": "1000",
     "RAY_health_check_period_ms": "500",
     "RAY_health_check_timeout_ms": "2000",
     "RAY_health_check_failure_threshold": "3",
@@ -88,10 +88,15 @@ def start() -> None:
 
 
 def trim(parameters: Any, head: bool) -> None:
-    """Leave out two servers that `ray start` has no option to turn off."""
+    """Turn off what `ray start` has no option for."""
+    from ray._private import services
     from ray._private.node import Node
 
     del os.environ["RAY_START_HOOK"]
+    # Even when it is told its address, Ray looks up the route to a public DNS server, here and in its agents.
+    look_up = services.get_node_ip_address
+    services.get_node_ip_address = lambda address=None: parameters.node_ip_address or look_up(address)
+    os.environ.update(LOOPBACK)  # the node's processes are told where to listen, so for them it ends that look-up alone
     if not any(option.startswith("--ray-client-server-port") for option in sys.argv):
         parameters.ray_client_server_port = None  # its default port is fixed
     if parameters.include_dashboard is False:

@@ -1,0 +1,151 @@
+"""fit.sbatch on a real SLURM, with its own munge, in network namespaces."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.workers.test_contract import until
+from tests.workers.test_ray_nodes import JOB, answer, hosts, job, marks, start_fit  # noqa: F401
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+SCRIPT = Path(__file__).parents[2] / "deploy" / "slurm" / "fit.sbatch"
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost={hostname}(10.0.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket,cred_expire=10
+StateSaveLocation={folder}
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
+SlurmctldLogFile={folder}/slurmctld.log
+SlurmdLogFile={folder}/slurmd-%n.log
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=2
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+MpiDefault=none
+NodeName=node1 NodeAddr=10.0.0.1 CPUs=2
+NodeName=node2 NodeAddr=10.0.0.2 CPUs=2
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+# In the first two runs of the job, the oracle answers ten calls in each worker and then hangs.
+STALLING = """
+import os
+answer, calls = simulate, []
+
+def simulate(x, theta):
+    restart = int(os.environ.get("SLURM_RESTART_COUNT", 0)) if "SLURM_JOB_ID" in os.environ else None
+    calls.append(x)
+    if restart in (0, 1) and len(calls) > 10:
+        (MARKS / f"run-{restart}").touch()
+        time.sleep(1000)
+    return answer(x, theta)
+"""
+
+
+@pytest.fixture
+def slurm(hosts):  # noqa: F811
+    """Runs a SLURM command, and returns its output."""
+    if not all(map(shutil.which, ("slurmctld", "slurmd", "munged"))):
+        pytest.skip("needs slurm-wlm and munge")
+    controller = hosts[0]
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:  # short enough for sockets
+        folder = Path(name)
+        (folder / "munge.key").write_bytes(os.urandom(64))
+        (folder / "munge.key").chmod(0o600)
+        (folder / "slurm.conf").write_text(
+            CONFIGURATION.format(folder=folder, hostname=socket.gethostname().split(".")[0])
+        )
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        environment = {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": path}
+
+        def run(*command):
+            return controller.run(command, environment).strip()
+
+        for host in hosts:
+            stack.callback(host.kill)
+        files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        controller.start(["munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files], {})
+        until((folder / "munge.socket").exists)
+        controller.start(["slurmctld", "-D"], environment, stderr=subprocess.DEVNULL)
+        for number, host in enumerate(hosts[:2], 1):
+            host.start(["slurmd", "-D", "-N", f"node{number}"], environment, stderr=subprocess.DEVNULL)
+        until(lambda: run("sinfo", "--noheader", "--format=%t %D") == "idle 2")
+        yield run
+
+
+def submit(slurm, folder, *options):
+    (folder / "job.toml").write_text(JOB)
+    sbatch = ["sbatch", "--parsable", f"--chdir={folder.parent}", "--output=log", "--cpus-per-task=1", *options]
+    return slurm(*sbatch, SCRIPT, folder / "job.toml", "--out", "out", "--fresh")
+
+
+def finish(slurm, number, folder):
+    until(lambda: not slurm("squeue", "--noheader"))
+    assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", number), (folder.parent / "log").read_text()
+    return json.loads((folder.parent / "out" / "result.json").read_text())
+
+
+def processes(machines):
+    pids = [subprocess.check_output(["ip", "netns", "pids", host.namespace]).split() for host in machines]
+    found = []
+    for pid in sum(pids, []):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(int(pid))
+            found.append((process.name(), process.cmdline(), process.environ()))
+    return found
+
+
+def raylet(machines):
+    [(command, environment)] = [(line, variables) for name, line, variables in processes(machines) if name == "raylet"]
+    return " ".join(command), environment["RAY_AUTH_TOKEN"]
+
+
+def only_daemons(machines):
+    return all(name.startswith(("slurm", "munged")) for name, _, _ in processes(machines))
+
+
+def test_a_fit_resumes_after_a_requeue_and_after_the_time_limit(slurm, hosts, job, marks):  # noqa: F811
+    undisturbed = answer(start_fit(hosts[0], {}, job, "local", "--workers", "1"))
+    (job / "model.py").write_text((job / "model.py").read_text() + STALLING)
+    number = submit(slurm, job, "--nodes=1", "--nodelist=node1", "--time=3")
+
+    until((marks / "run-0").exists)
+    command, first_token = raylet(hosts)
+    assert "CPU,1," in command  # the allocation's, of the node's two
+    assert first_token not in command
+    slurm("scontrol", "requeue", number)
+
+    until((marks / "run-1").exists)
+    assert raylet(hosts)[1] != first_token
+    until(lambda: "The time limit is near" in (job.parent / "log").read_text())
+
+    result = finish(slurm, number, job)
+    assert "Restarts=2" in slurm("scontrol", "show", "job", number)
+    assert (result["parameters"], result["stderr"]) == undisturbed
+    assert result["replayed_calls"] >= 10
+    until(lambda: only_daemons(hosts))
+
+
+def test_a_fit_uses_every_node_of_the_allocation(slurm, hosts, job, marks):  # noqa: F811
+    undisturbed = answer(start_fit(hosts[2], {}, job, "local", "--workers", "2"))
+    (marks / "stall").write_text(f"{hosts[0].address} {hosts[1].address}")
+    number = submit(slurm, job, "--nodes=2")
+    until(lambda: len(list(marks.glob("stalled-*"))) == 2)
+    (marks / "stall").write_text("")
+    result = finish(slurm, number, job)
+    assert (result["parameters"], result["stderr"]) == undisturbed
+    until(lambda: only_daemons(hosts))
