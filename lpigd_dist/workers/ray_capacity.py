@@ -74,15 +74,14 @@ class Survey:
 class Capacity:
     """The room for workers. It is surveyed from a thread, since a question to a lost head blocks.
 
-    Raises JobError if no node has room for a call, and the autoscaler can add none that has.
+    Raises JobError if no node has room for a call.
     """
 
     def __init__(self, request: Resources, limit: int | None) -> None:
         self._request, self._limit = request, limit
         self._survey = _survey()
-        self._may_grow = room(request, _autoscaled_nodes()) > 0
         deadline = time.monotonic() + FORMING_SECONDS
-        while not (self._room() or self._may_grow):
+        while not self._room():
             nodes = self._survey.nodes.values()
             if any(node.get("CPU") for node in nodes) or time.monotonic() > deadline:
                 raise unplaceable(request, nodes)
@@ -98,8 +97,8 @@ class Capacity:
         return max(1, min(fit, self._limit or fit))
 
     def wanted(self) -> int:
-        """Actors to ask for. Those beyond the room wait, which is what makes an autoscaler add nodes."""
-        return (self._limit or self.width()) if self._may_grow else self.width()
+        """Actors to ask for. Those beyond the room wait, which makes an autoscaler double the cluster."""
+        return min(self._limit, 2 * self.width()) if self._limit else self.width()
 
     def is_dead(self, node: str) -> bool:
         return node in self._survey.dead
@@ -112,7 +111,7 @@ class Capacity:
         self._checked, self._heard = now, max(self._heard, self._survey.time)
         if now > self._heard + SILENT_SECONDS:
             raise WorkerError(f"Ray's head has not answered for {SILENT_SECONDS:g} s. Run the fit again to resume.")
-        if has_workers or self._may_grow or self._room():
+        if has_workers or self._room():
             self._had_room = now
         elif now > self._had_room + RETURN_SECONDS:
             raise WorkerError(
@@ -144,15 +143,3 @@ def _survey() -> Survey:
     nodes = ray.nodes()
     alive = {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
     return Survey(time.monotonic(), alive, frozenset(node["NodeID"] for node in nodes if not node["Alive"]))
-
-
-def _autoscaled_nodes() -> list[Resources]:
-    """The kinds of node that the cluster's autoscaler may add. Only its version 2 tells."""
-    from ray._raylet import GCS_AUTOSCALER_CLUSTER_CONFIG_KEY, GCS_AUTOSCALER_STATE_NAMESPACE
-    from ray.core.generated.autoscaler_pb2 import ClusterConfig
-    from ray.experimental.internal_kv import _internal_kv_get
-
-    stored = _internal_kv_get(GCS_AUTOSCALER_CLUSTER_CONFIG_KEY, namespace=GCS_AUTOSCALER_STATE_NAMESPACE)
-    return [
-        dict(kind.resources) for kind in ClusterConfig.FromString(stored or b"").node_group_configs if kind.max_count
-    ]

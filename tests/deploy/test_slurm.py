@@ -1,6 +1,7 @@
 """fit.sbatch on a real SLURM, with its own munge, in network namespaces."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -102,7 +103,7 @@ def finish(slurm, number, folder):
 def processes(machines):
     pids = [subprocess.check_output(["ip", "netns", "pids", host.namespace]).split() for host in machines]
     found = []
-    for pid in sum(pids, []):
+    for pid in itertools.chain(*pids):
         with contextlib.suppress(psutil.NoSuchProcess):
             process = psutil.Process(int(pid))
             found.append((process.name(), process.cmdline(), process.environ()))

@@ -1,16 +1,17 @@
 """Ray clusters of several hosts, in network namespaces, started with our settings."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
-from deploy.namespaces.hosts import CLIENT_PORT, await_ray_nodes, network, start_ray_head, start_ray_node
+from deploy.namespaces.hosts import CLIENT_PORT, RAY_NODE, await_ray_nodes, network, start_ray_head, start_ray_node
+from lpigd_dist.workers.ray_node import LOOPBACK
 from tests.workers.test_contract import until
 
 pytestmark = pytest.mark.slow
@@ -131,7 +132,7 @@ def test_a_fit_starts_with_the_nodes_it_has_and_ships_its_code_to_those_that_joi
     sources = dict(re.findall(r"called on (\S+) from (\S+)", (job.parent / "out" / "oracle.log").read_text()))
     assert sources[head.address] == str(job / "model.py")
     assert not sources[late.address].startswith(str(job))
-    assert not os.path.exists(sources[late.address])  # noqa: PTH110
+    assert not Path(sources[late.address]).exists()
 
 
 def test_a_machine_outside_the_cluster_fits_through_ray_client(hosts, job, marks):
@@ -184,3 +185,43 @@ def test_our_nodes_contact_nothing_but_each_other(hosts, job, tmp_path):
     addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"', (tmp_path / "trace").read_text())
     assert {head.address, node.address} <= set(addresses) <= {head.address, node.address, "127.0.0.1", "::1"}
     assert not (home / ".ray").exists()
+
+
+def test_an_autoscaling_cluster_grows_to_the_workers_asked_for(hosts, job, marks, tmp_path):
+    """Ray's own autoscaler, with its provider for tests, which adds nodes on the same host."""
+    import ray
+    import yaml
+
+    head = hosts[0]
+    example = Path(ray.__file__).parent / "autoscaler/_private/fake_multi_node/example.yaml"
+    kinds = {"ray.head.default": 0, "more": 1}
+    configuration = yaml.safe_load(example.read_text())
+    configuration["available_node_types"] = {
+        name: {"resources": {"CPU": 1}, "node_config": {}, "max_workers": most} for name, most in kinds.items()
+    }
+    (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(configuration))
+    environment = {"RAY_AUTH_TOKEN": "for-this-test", "RAY_FAKE_CLUSTER": "1", **LOOPBACK}
+    options = ["--head", "--num-cpus=1", "--include-dashboard=false", f"--autoscaling-config={tmp_path}/cluster.yaml"]
+    head.start([*RAY_NODE, *options], environment)
+    environment["RAY_ADDRESS"] = "127.0.0.1:6379"
+    await_ray_nodes(head, environment, 1)
+
+    (marks / "stall").write_text(head.address)
+    fit = start_fit(head, environment, job, "out", "--on", "ray", "--workers", "2")
+    log = job.parent / "out" / "oracle.log"
+    until(lambda: log.exists() and log.read_text().count("called on") == 2)
+    (marks / "stall").write_text("")
+    assert answer(fit)[0] == pytest.approx({"size": 3, "rate": 0.223}, rel=0.01)
+
+
+def test_losing_the_last_node_ends_the_fit_with_an_error(hosts, job, marks):
+    head, node, _, _ = hosts
+    environment = start_ray_head(head, "--num-cpus=0")
+    start_ray_node(node, environment, "--num-cpus=1")
+    await_ray_nodes(head, environment, 2)
+    (marks / "stall").write_text(node.address)
+    fit = start_fit(head, environment, job, "out", "--on", "ray")
+    until((marks / f"stalled-{node.address}").exists)
+    node.kill()
+    status, message = failure(fit)
+    assert (status, "every Ray node with CPU = 1 was lost" in message) == (1, True)
