@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
+from lpigd_dist.solver.driver import Solver
 from lpigd_dist.solver.problem import Method, Problem, Solution
 
 Block = Callable[[Array, Array], Array]  # x (k, d) and theta (p,), to one line for each row
@@ -116,8 +117,6 @@ class Counter:
 
 def solve(counter: Counter, method: Method, width: int, seconds: float = np.inf) -> Solution:
     """Drive our solver until it ends, or has used its calls or these CPU seconds (status `budget`)."""
-    from lpigd_dist.solver.driver import Solver
-
     problem = counter.case.problem
     most_calls = method.max_calls or MOST_JACOBIANS * len(problem.x) * (len(problem.parameters) + 1)
     deadline = time.process_time() + seconds

@@ -1,12 +1,13 @@
 """The benchmarks' tables and the plot of error against calls."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from lpigd_dist.bench.calls.compare import METHODS, Outcome
 from lpigd_dist.bench.calls.honesty import Honesty
 from lpigd_dist.bench.calls.nist import PARAMETER_DIGITS, STDERR_DIGITS, Attempt
 from lpigd_dist.bench.calls.rows import Scale
+from lpigd_dist.bench.table import text_table
 
 # Errors this far below the tolerance are all drawn alike, so that the axis shows the range that matters.
 PLOT_FLOOR = 0.01
@@ -19,7 +20,7 @@ def calls_table(outcomes: Sequence[Outcome]) -> str:
         share = o.calls / scipy[o.problem] if o.problem in scipy else None
         return o.problem, o.method, o.calls, share, o.rounds, o.error, o.estimate, o.status, o.note.partition("\n")[0]
 
-    return _table("problem|method|calls|of SciPy's|rounds|true error|estimate|status|note", map(cells, outcomes))
+    return text_table("problem|method|calls|of SciPy's|rounds|true error|estimate|status|note", map(cells, outcomes))
 
 
 def honesty_table(summaries: Sequence[Honesty]) -> str:
@@ -27,7 +28,7 @@ def honesty_table(summaries: Sequence[Honesty]) -> str:
         (s.problem, s.tolerance, s.converged, s.within, s.worst_ratio, s.worst_seed, s.median_calls, s.honest)
         for s in summaries
     )
-    return _table("problem|tolerance|converged|within|worst ratio|its seed|median calls|honest", lines)
+    return text_table("problem|tolerance|converged|within|worst ratio|its seed|median calls|honest", lines)
 
 
 def nist_table(attempts: Sequence[Attempt]) -> str:
@@ -36,7 +37,7 @@ def nist_table(attempts: Sequence[Attempt]) -> str:
         for a in attempts
     )
     return (
-        _table("problem|start|status|calls|digits|stderr digits|local minimum|SciPy's digits", lines)
+        text_table("problem|start|status|calls|digits|stderr digits|local minimum|SciPy's digits", lines)
         + f"\n\n{sum(a.reached for a in attempts)} of {len(attempts)} have {PARAMETER_DIGITS} digits of the parameters "
         f"and {STDERR_DIGITS} of the standard errors. "
         f"SciPy has the parameters in {sum(a.scipy_digits >= PARAMETER_DIGITS for a in attempts)}.\n"
@@ -49,7 +50,7 @@ def rows_table(scales: Sequence[Scale]) -> str:
         (s.oracle, s.rows, s.parameters, s.status, s.calls, s.rounds, s.seconds, s.peak_mib, s.error) for s in scales
     )
     return (
-        _table("oracle|rows|parameters|status|calls|rounds|coordinator s|peak MiB|true error", lines)
+        text_table("oracle|rows|parameters|status|calls|rounds|coordinator s|peak MiB|true error", lines)
         + "\n\nA simulator's error is in standard errors; a gradient oracle's is its gradient over that at the start."
     )
 
@@ -77,26 +78,3 @@ def plot_calls(outcomes: Sequence[Outcome], tolerance: float, file: Path) -> Non
     figure.supylabel("true error, in standard errors (dashed: the tolerance)", fontsize="medium")
     figure.legend(drawn.values(), drawn.keys(), loc="outside upper center", ncols=2 * columns + 2, frameon=False)
     figure.savefig(file, dpi=110)
-
-
-def _table(header: str, lines: Iterable[Sequence[object]]) -> str:
-    """Text to the left and numbers to the right. Never wrapped or cut, so that it can be searched and pasted."""
-    columns = []
-    for name, *values in zip(header.split("|"), *lines, strict=True):
-        cells = [str(name), *map(_cell, values)]
-        align = str.ljust if isinstance(values[0], str) else str.rjust
-        columns.append([align(cell, max(map(len, cells))) for cell in cells])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
-
-
-def _cell(value: object) -> str:
-    match value:
-        case None:
-            return "-"
-        case bool():
-            return "yes" if value else "NO"
-        case int():
-            return f"{value:,}"
-        case float():
-            return f"{value:.3g}"
-    return str(value)
