@@ -63,6 +63,8 @@ class Method:
     step: float | None = None
     iterations: int | None = None
     epsilon: float | None = None
+    mu: float | None = None  # the strong convexity, for nesterov, sgd and svrg
+    batch: int | None = None  # rows in a mini-batch
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,95 @@
+"""The weights of a set of cells, shard by shard: from nodes to lines, and back from lines to each cell's terms."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lpigd_dist.calls import Array, Indices
+from lpigd_dist.interpolation.cell import Cell
+from lpigd_dist.interpolation.sites import Sites
+from lpigd_dist.interpolation.table import Table
+
+SHARD_LINES = 8192  # small enough for a shard's terms to stay in the processor's cache
+KEPT_SITES = 2**16  # terms are kept for the first sites, and rebuilt in each pass for the rest
+
+
+def shard_spans(sites: Sites, limit: int) -> Iterator[tuple[int, int]]:
+    """The first `limit` sites, cut into shards."""
+    cuts = np.searchsorted(sites.line_start, np.arange(0, sites.line_start[limit], SHARD_LINES))
+    cuts = np.unique(np.r_[cuts, limit]).tolist()
+    return zip(cuts[:-1], cuts[1:], strict=True)
+
+
+@dataclass
+class Moments:
+    """Sums over lines of a sensitivity (lines, q, b): how much an error in each line matters."""
+
+    first: list[Array | float]  # for each cell (terms, lines of a site × q × b): the sensitivity times each term
+    second: list[Array | float]  # for each cell, then for the exact sites, (q, b, b): the sensitivity squared
+
+
+@dataclass(frozen=True)
+class Patchwork:
+    """Cells that are interpolated, and sites that are all nodes."""
+
+    sites: Sites
+    cells: tuple[Cell, ...]
+    exact: Indices  # sorted
+
+    @property
+    def nodes(self) -> Indices:
+        return np.concatenate([self.exact, *(cell.nodes for cell in self.cells)])
+
+    def at_nodes(self, table: Table, ids: Indices) -> Array:
+        """(nodes, lines of a site, ...) for nodes of one family."""
+        data = table[self.sites.lines(ids)]
+        return data.reshape(len(ids), -1, *data.shape[1:])
+
+    def coefficients(self, table: Table) -> list[Array]:
+        values = (self.at_nodes(table, cell.nodes).reshape(len(cell.nodes), -1) for cell in self.cells)
+        return [cell.regression.coefficients(known) for cell, known in zip(self.cells, values, strict=True)]
+
+    def no_moments(self) -> Moments:
+        return Moments([0.0] * len(self.cells), [0.0] * (len(self.cells) + 1))
+
+    def shard(self, start: int, stop: int) -> "Shard":
+        sites, parts = self.sites, []
+        first, last = sites.line_start[[start, stop]]
+        for index, cell in enumerate(self.cells):
+            members = cell.region.members[slice(*np.searchsorted(cell.region.members, [start, stop]))]
+            if len(members):
+                terms = cell.kept_terms.get((start, stop))
+                if terms is None:
+                    terms = cell.regression.basis(sites.coordinates(members))
+                if stop <= KEPT_SITES:
+                    cell.kept_terms[start, stop] = terms
+                parts.append((index, sites.lines(members) - first, terms))
+        exact = self.exact[slice(*np.searchsorted(self.exact, [start, stop]))]
+        return Shard(first, last - first, parts, sites.lines(exact) - first)
+
+
+@dataclass(frozen=True)
+class Shard:
+    first_line: int
+    size: int
+    parts: list[tuple[int, Indices, Array]]  # a cell, its lines in this shard, and its (terms, sites)
+    exact_lines: Indices
+
+    def interpolate(self, coefficients: list[Array], table: Table) -> Array:
+        """(lines, ...), shaped like the table's values."""
+        shape = table.data.shape[1:]
+        values = np.empty((self.size, *shape))
+        values[self.exact_lines] = table[self.exact_lines + self.first_line]
+        for index, lines, terms in self.parts:
+            values[lines] = (terms.T @ coefficients[index]).reshape(len(lines), *shape)
+        return values
+
+    def accumulate(self, moments: Moments, sensitivity: Array, size: Array | None = None) -> None:
+        """Add this shard's (lines, q, b) sensitivity. `size` stands in for it in the second moments."""
+        size = sensitivity if size is None else size
+        for index, lines, terms in self.parts:
+            moments.first[index] += terms @ sensitivity[lines].reshape(terms.shape[1], -1)
+        for index, lines, *_ in (*self.parts, (-1, self.exact_lines)):
+            by_output = size[lines].transpose(1, 0, 2)
+            moments.second[index] += by_output.transpose(0, 2, 1) @ by_output

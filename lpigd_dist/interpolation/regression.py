@@ -1,0 +1,178 @@
+"""Local polynomial regression with more terms than nodes, under a prior that is learnt from the nodes' values.
+
+The coefficient of the term with degrees s is taken as Gaussian, with a standard deviation proportional to
+
+    λ_s = exp(-a·s - b·[s > 0] - γ log|s| - δ (axes in s - 1)).
+
+a and b say how much each axis matters, γ lets a kink's slow decay be seen, and δ says how much the axes interact.
+The terms left out and the oracle's noise act as white noise τ. The decay (a, b, γ, δ, τ) maximises the likelihood of
+the values, by Fisher scoring. With E = [Φ diag λ, τ I] on the nodes and Eᵀ = QR, the posterior is
+
+    coefficients = diag(λ) Q R⁻ᵀ values,        their error = diag(λ) (I - QQᵀ) ξ,
+
+for white ξ of the same size as the innovations R⁻ᵀ values. No product EEᵀ is formed, so 13 digits survive.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import qr, solve_triangular
+
+from lpigd_dist.calls import Array, Indices
+from lpigd_dist.interpolation.basis import Basis, Frame
+
+TERMS_A_NODE = 2.5  # enough terms beyond the nodes' reach to describe the error
+SPARE_TERMS = 12
+FREE_CONSTANT = 30.0  # the constant's λ: large enough to leave it free, small enough to cost no digits
+ROUNDING = 1e-14  # the least τ
+SLOWEST_DECAY = 0.02
+LARGEST_MOVE = 1.5  # of one number of the decay in one scoring step
+SETTLED = 0.1  # a gain in log-likelihood that is not worth another step
+
+# What is believed before any value is seen: each degree halves a term, give or take a lot.
+USUAL_DECAY, SHARED_SPREAD, AXIS_SPREAD, ENTRY_SPREAD = 0.7, 1.0, 0.7, 1.5
+SHAPE_SPREAD, INTERACTION_SPREAD, USUAL_TAIL, TAIL_SPREAD = 1.0, 1.0, 0.7, 2.0
+
+
+@dataclass(frozen=True)
+class Regression:
+    basis: Basis
+    decay: Array  # a, b, γ, δ and log(τ / least λ)
+    scales: Array  # (terms,): λ
+    white: float  # τ
+    q: Array  # (terms + nodes, nodes)
+    r: Array  # (nodes, nodes)
+    misfit: float  # minus the log of likelihood times belief
+
+    def innovations(self, values: Array) -> Array:
+        """(nodes, columns) values to as many uncorrelated numbers."""
+        return solve_triangular(self.r, values - values.mean(axis=0), trans="T", check_finite=False)
+
+    def coefficients(self, values: Array) -> Array:
+        """(nodes, columns) values to (terms, columns)."""
+        coefficients = self.scales[:, None] * (self.q[: len(self.scales)] @ self.innovations(values))
+        coefficients[0] += values.mean(axis=0)
+        return coefficients
+
+    def weights(self, moments: Array) -> Array:
+        """The transpose of `coefficients`: sums of the terms over rows (terms,) to one weight a node."""
+        weights = solve_triangular(self.r, self.q[: len(self.scales)].T @ (self.scales * moments), check_finite=False)
+        return weights + (moments[0] - weights.sum()) / len(weights)
+
+    @cached_property
+    def doubt(self) -> Array:
+        """(terms, terms + nodes): carries white noise to the coefficients' error."""
+        terms = len(self.scales)
+        return self.scales[:, None] * (np.eye(terms, len(self.q)) - self.q[:terms] @ self.q.T)
+
+
+def usual_decay(frame: Frame) -> Array:
+    return np.r_[USUAL_DECAY + frame.thinness, np.zeros(len(frame.shift) + 2), USUAL_TAIL]
+
+
+def regress(frame: Frame, x: Array, values: Array, noise: float, decay: Array, steps: int) -> Regression:
+    """Learn the decay from (nodes, columns) values, in at most `steps` steps from `decay`.
+
+    The columns share it, so the largest have the most say. `noise` is the norm of the noise in one node's values.
+    """
+    evidence = _Evidence(frame, frame(x), values, noise)
+    best = evidence.weigh(decay)
+    for _ in range(steps if evidence.spread > 0 else 0):
+        move = evidence.scoring_step(best)
+        trial = evidence.weigh(best.decay + move)
+        if trial.misfit > best.misfit:
+            trial = evidence.weigh(best.decay + move / 3)
+        gain = best.misfit - trial.misfit
+        if gain > 0:
+            best = trial
+        if gain < SETTLED:
+            break
+    return best
+
+
+def unlearnt(frame: Frame, x: Array, planned: int) -> Regression:
+    """The regression before any value is known, with the terms that `planned` nodes would have."""
+    evidence = _Evidence(frame, frame(x), np.zeros((len(x), 1)), 0.0)
+    evidence.terms = _terms_for(planned)
+    return evidence.weigh(usual_decay(frame))
+
+
+def _terms_for(nodes: int) -> int:
+    return int(TERMS_A_NODE * nodes) + SPARE_TERMS
+
+
+class _Evidence:
+    """One set of values, and how well each decay explains them."""
+
+    def __init__(self, frame: Frame, u: Array, values: Array, noise: float) -> None:
+        self.frame, self.u = frame, u
+        self.values = values - values.mean(axis=0)
+        if values.shape[1] > len(values):
+            self.values = np.linalg.qr(self.values.T, mode="r").T
+        self.spread = float(np.linalg.norm(self.values) / np.sqrt(len(values)))
+        self.noise = min(noise / (2 * self.spread), 1.0) if self.spread > 0 else 0.0
+        self.freedom = max(len(values) - 1, 1)
+        self.terms = _terms_for(len(values))
+        e = u.shape[1]
+        spreads = [*[AXIS_SPREAD] * e, *[ENTRY_SPREAD] * e, SHAPE_SPREAD, INTERACTION_SPREAD, TAIL_SPREAD]
+        belief = np.diag(np.square(spreads))
+        belief[:e, :e] += SHARED_SPREAD**2
+        self.firmness, self.usual = np.linalg.inv(belief), usual_decay(frame)
+        self.least = np.r_[np.full(e, SLOWEST_DECAY), np.full(e, -np.inf), -2.0, -1.0, USUAL_TAIL]
+
+    def weigh(self, decay: Array) -> Regression:
+        decay = np.maximum(decay, self.least)
+        basis = Basis(self.frame, _likeliest_powers(decay, self.frame.top_degree, self.terms))
+        cost = _traits(basis.powers[1:]) @ decay[:-1]
+        scales = np.r_[FREE_CONSTANT, np.exp(cost.min() - cost)]
+        tail = scales[-1] * np.exp(decay[-1]) if len(basis) >= self.terms else 0.0
+        white = max(float(np.hypot(tail, self.noise)), ROUNDING)
+        scaled = np.vstack([scales[:, None] * basis.on_cube(self.u), white * np.eye(len(self.u))])
+        q, r = qr(scaled, mode="economic", overwrite_a=True, check_finite=False)
+        size = np.sum(solve_triangular(r, self.values, trans="T", check_finite=False) ** 2) / self.freedom
+        misfit = self.freedom / 2 * np.log(2 * np.pi * np.e * size + 1e-300) + np.log(np.abs(np.diag(r))).sum()
+        misfit += (decay - self.usual) @ self.firmness @ (decay - self.usual) / 2 - np.log(FREE_CONSTANT)
+        return Regression(basis, decay, scales, white, q, r, float(misfit))
+
+    def scoring_step(self, at: Regression) -> Array:
+        terms = len(at.basis)
+        falls = np.zeros((len(at.q), len(at.decay)))  # how fast each log λ, and log τ, falls with the decay
+        traits = _traits(at.basis.powers[1:])
+        falls[1:terms, :-1] = traits - traits[0]
+        if terms >= self.terms and at.white > ROUNDING:
+            falls[terms:] = np.r_[falls[terms - 1, :-1], -1.0] * (1 - (self.noise / at.white) ** 2)
+        seen = at.q @ at.q.T
+        explained = np.sum((at.q @ at.innovations(self.values)) ** 2, axis=1)
+        expected = falls.T @ np.diag(seen)
+        slope = self.freedom * (falls.T @ explained) / explained.sum() - expected
+        slope += self.firmness @ (at.decay - self.usual)
+        fisher = 2 * (falls.T @ seen**2 @ falls - np.outer(expected, expected) / self.freedom) + self.firmness
+        free = (at.decay > self.least) | (slope < 0)
+        move = np.zeros(len(slope))
+        move[free] = -np.linalg.solve(fisher[np.ix_(free, free)], slope[free])
+        return move / max(np.abs(move).max() / LARGEST_MOVE, 1.0)
+
+
+def _traits(powers: Indices) -> Array:
+    """(terms, 2e + 2): what a, b, γ and δ multiply."""
+    used = powers > 0
+    return np.column_stack([powers, used, np.log(powers.sum(axis=1)), used.sum(axis=1) - 1])
+
+
+def _likeliest_powers(decay: Array, top_degree: Indices, count: int) -> Indices:
+    """The constant and the terms of largest λ, in falling order, found by a beam search over the axes."""
+    e = len(top_degree)
+    shape, interaction = decay[2 * e : 2 * e + 2]
+    powers, cost, total = np.zeros((1, e), np.intp), np.zeros(1), np.zeros(1, np.intp)
+    for axis in np.flatnonzero(top_degree):
+        degrees = np.arange(min(top_degree[axis], count) + 1)
+        cost = np.add.outer(cost, decay[axis] * degrees + (decay[e + axis] + interaction) * (degrees > 0)).ravel()
+        total = np.add.outer(total, degrees).ravel()
+        rank = cost + shape * np.log(np.maximum(total, 1))
+        rank[0] = -np.inf
+        kept = np.argpartition(rank, count)[:count] if len(rank) > count else np.arange(len(rank))
+        kept = kept[np.argsort(rank[kept], kind="stable")]
+        powers, cost, total = powers[kept // len(degrees)], cost[kept], total[kept]
+        powers[:, axis] = kept % len(degrees)
+    return powers

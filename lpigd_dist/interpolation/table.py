@@ -1,0 +1,28 @@
+"""Values at nodes, by line."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lpigd_dist.calls import Array, Indices
+
+
+@dataclass(frozen=True)
+class Table:
+    lines: Indices = field(default_factory=lambda: np.zeros(0, np.intp))  # sorted
+    data: Array = field(default_factory=lambda: np.zeros(0))  # (lines, ...)
+
+    def __getitem__(self, lines: Indices) -> Array:
+        return self.data[np.searchsorted(self.lines, lines)]
+
+    def holds(self, lines: Indices) -> Array:
+        return np.isin(lines, self.lines)
+
+    def plus(self, lines: Indices, data: Array) -> "Table":
+        """With these lines too. A line that is already here keeps its value."""
+        if not len(lines):
+            return self
+        if len(self.lines):
+            lines, data = np.concatenate([self.lines, lines]), np.concatenate([self.data, data])
+        lines, first = np.unique(lines, return_index=True)
+        return Table(lines, data[first])

@@ -1,0 +1,146 @@
+"""From the search's last standing to a solution: covariances, fitted values and what to warn of."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lpigd_dist.calls import Array
+from lpigd_dist.solver.caller import Asking, CallFailed
+from lpigd_dist.solver.differences import first_stencil
+from lpigd_dist.solver.metric import Axes
+from lpigd_dist.solver.problem import Solution
+from lpigd_dist.solver.robust import Scores
+from lpigd_dist.solver.search import Standing, Status
+from lpigd_dist.solver.setting import Setting
+from lpigd_dist.solver.surveyor import Surveyor
+
+INVOLVED = 0.02  # a parameter with this share in a direction that changes nothing is not identified
+FLAT_HESSIAN = 1e-6  # of the largest eigenvalue, with a unit diagonal: as little as one-sided differences resolve
+UNDERSTATED = 1.5  # robust standard errors this much larger than the plain ones need saying
+
+
+@dataclass(frozen=True)
+class Inverse:
+    """The inverse Hessian over the free parameters, as whiten @ whitenᵀ."""
+
+    whiten: Array  # (p, r)
+    unidentified: Array  # (p,) of bool
+    saddle: bool = False
+
+
+def measure_hessian(surveyor: Surveyor) -> Asking[Inverse | None]:
+    """A gradient oracle's, from differences of the interpolated gradient. None if there is no covariance."""
+    survey, space, sampler = surveyor.survey, surveyor.space, surveyor.sampler
+    if survey.sums.root is None:
+        return None
+    stencil, weights = first_stencil(space, survey.z, sampler.relative_noise(surveyor.point)), survey.weights
+    try:
+        answers = yield from sampler.caller.ask(surveyor.nodes.sites, [(weights.nodes, z) for z in stencil.points])
+    except CallFailed:
+        return None
+    hessian = stencil.slopes(weights.gradient(survey.values), [weights.gradient(answer.values) for answer in answers])
+    hessian = (hessian + hessian.T) / 2 + np.diag(space.prior_root**2)
+    free = (survey.z > space.low) & (survey.z < space.high)
+    lengths = np.sqrt(np.where(np.diag(hessian) != 0, np.abs(np.diag(hessian)), 1.0))
+    values, vectors = np.linalg.eigh((hessian / np.outer(lengths, lengths))[np.ix_(free, free)])
+    directions = np.zeros((len(free), len(values)))
+    directions[free] = vectors
+    seen = values > FLAT_HESSIAN
+    whiten = directions[:, seen] / np.sqrt(values[seen]) / lengths[:, None]
+    return Inverse(whiten, np.linalg.norm(directions[:, ~seen], axis=1) > INVOLVED, bool((values < -1e-3).any()))
+
+
+def unstarted(setting: Setting) -> Solution:
+    theta = setting.space.theta(setting.space.start)
+    unknown, nodes = np.full(len(theta), np.nan), np.zeros((0, setting.problem.x.shape[1]))
+    return Solution("running", "", theta, unknown, unknown, None, (), (), None, {}, None, nodes, None)
+
+
+def conclude(setting: Setting, standing: Standing, nodes: Array, inverse: Inverse | None, status: Status) -> Solution:
+    space, survey, z = setting.space, standing.survey, standing.z
+    free = (z > space.low) & (z < space.high)
+    solution = replace(unstarted(setting), status=status, theta=space.theta(z), error_estimate=standing.error)
+    solution = replace(solution, nodes=nodes, at_bound=_named(space.names, ~free))
+    if survey.reducer and survey.sums.tally:
+        model = survey.quadratic
+        axes = Axes.of(model.root, free, model.noise)
+        inverse = Inverse(axes.whiten, np.linalg.norm(axes.null * axes.lengths[:, None], axis=1) > INVOLVED)
+    if inverse is None:
+        return solution
+    scores, fitted, loss = _over_rows(setting, standing, inverse.whiten)
+    plain: Array
+    if survey.reducer and survey.sums.tally and fitted is not None and setting.problem.y is not None:
+        decrease = survey.quadratic.decrease(z - survey.z)
+        plain = survey.reducer.dispersion(survey.sums.tally, inverse.whiten.shape[1], decrease) * np.eye(
+            len(inverse.whiten.T)
+        )
+        misses = np.ma.masked_invalid(fitted - setting.problem.y)
+        rmse = np.sqrt((misses**2).mean(axis=0).filled(np.nan))
+        solution = replace(
+            solution, fitted=fitted, loss=loss, rmse=dict(zip(setting.problem.outputs, rmse.tolist(), strict=True))
+        )
+    else:
+        assert survey.sums.root is not None
+        scatter = survey.sums.root @ inverse.whiten
+        plain = scatter.T @ scatter
+    prior = survey.prior_weight * space.prior_root[:, None] * inverse.whiten
+    known = free & ~inverse.unidentified
+    covariance, robust = (
+        _natural(setting, z, inverse.whiten, known, inner) for inner in (plain, scores + prior.T @ prior)
+    )
+    stderr, stderr_robust = np.sqrt(np.diag(covariance)), np.sqrt(np.diag(robust))
+    solution = replace(solution, covariance=covariance, stderr=stderr, stderr_robust=stderr_robust)
+    solution = replace(solution, unidentified=_named(space.names, inverse.unidentified))
+    return replace(solution, warnings=_warnings(setting, solution, survey.prior_weight < 1))
+
+
+def _over_rows(setting: Setting, standing: Standing, whiten: Array) -> tuple[Array, Array | None, float | None]:
+    """The robust covariance of the whitened gradient, and for a simulator the fitted values and the mean loss."""
+    survey, measured, rows_count = standing.survey, setting.measured, len(setting.problem.x)
+    scores = Scores(rows_count, setting.problem.group, whiten.shape[1])
+    if measured is None or survey.reducer is None or survey.sums.tally is None:
+        for rows, gradients, _ in survey.weights.rows(survey.values, survey.slopes):
+            scores.add(rows, gradients @ whiten)
+        return scores.covariance(), None, None
+    fitted, loss = np.empty(measured.y.shape), 0.0
+    for rows, eta, jacobian in survey.weights.rows(survey.values, survey.slopes):
+        assert jacobian is not None
+        eta = eta + jacobian @ (standing.z - survey.z)
+        terms, tally = survey.reducer.rows(measured.take(rows), eta)
+        scores.add(rows, np.einsum("kq,kqp->kp", terms.slope, jacobian) @ whiten)
+        fitted[rows] = survey.reducer.link.outputs(eta)
+        loss += 2 * tally.loss @ survey.reducer.scale**2
+    return scores.covariance(), fitted, float(loss / np.count_nonzero(measured.root))
+
+
+def _natural(setting: Setting, z: Array, whiten: Array, known: Array, inner: Array) -> Array:
+    """The covariance of every parameter in natural units; NaN for those that have none."""
+    space, size = setting.space, len(setting.problem.parameters)
+    spread = (space.stretch(z)[:, None] * whiten)[known]
+    covariance = np.full((size, size), np.nan)
+    covariance[np.ix_(space.moving[known], space.moving[known])] = spread @ inner @ spread.T
+    return covariance
+
+
+def _warnings(setting: Setting, solution: Solution, noiseless: bool) -> tuple[str, ...]:
+    warnings = []
+    if solution.unidentified:
+        warnings.append(
+            f"The data cannot determine {', '.join(solution.unidentified)}: other values fit equally well. "
+            "Fix a parameter, or give it a prior."
+        )
+    if solution.at_bound:
+        warnings.append(f"At a bound: {', '.join(solution.at_bound)}. The standard errors take it as fixed there.")
+    with np.errstate(invalid="ignore", divide="ignore"):
+        ratio = np.nan_to_num(solution.stderr_robust / solution.stderr, posinf=0.0).max()
+    if ratio > UNDERSTATED and not noiseless:
+        together = "neighbouring rows" if setting.problem.group is None else "the rows of a group"
+        warnings.append(
+            f"The residuals are of unequal size or go together in {together}, so the plain standard errors are up to "
+            f"{ratio:.1f} times too small. Use stderr_robust."
+        )
+    return tuple(warnings)
+
+
+def _named(names: tuple[str, ...], chosen: Array) -> tuple[str, ...]:
+    return tuple(names[index] for index in np.flatnonzero(chosen))

@@ -1,0 +1,107 @@
+"""Finite differences in theta.
+
+Steps go along the axes of the covariance, so that a direction which the data hardly sees gets a long step and is
+not lost in the oracle's noise. They are as short as that noise allows, and never cross a bound.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lpigd_dist.calls import Array
+from lpigd_dist.solver.metric import Axes
+from lpigd_dist.solver.space import Space
+
+SHORT = 0.2  # of the accuracy sought, in standard errors: the step when noise allows it
+LEAST, SMALL, LARGE = 1e-6, 1e-4, 0.15  # of a parameter's size: the first step, the most without noise, the most ever
+NOISE_SHARE = 0.15  # of the accuracy sought, that noise in the slopes may take
+BIAS_SHARE = 0.15  # and that a one-sided difference may take
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """Slopes are (values at `ahead` - values at `behind`) @ inverse. One-sided differences have z behind."""
+
+    z: Array
+    ahead: Array  # (p, p), a point in each line
+    behind: Array
+
+    @classmethod
+    def of(cls, space: Space, z: Array, moves: Array, central: bool) -> "Stencil":
+        """`moves` has a move in each line."""
+
+        def inside(points: Array) -> Array:
+            return ((points >= space.low) & (points <= space.high)).all(axis=1, keepdims=True)
+
+        moves = np.where(inside(z + moves), moves, -moves)
+        behind = np.where(inside(z - moves) & central, z - moves, z)
+        return cls(z, *(np.array([space.snapped(point) for point in side]) for side in (z + moves, behind)))
+
+    @property
+    def points(self) -> list[Array]:
+        return [*self.ahead, *self.behind[self.central]]
+
+    @property
+    def central(self) -> Array:
+        return (self.behind != self.z).any(axis=1)
+
+    @property
+    def inverse(self) -> Array:
+        moves = self.ahead - self.behind
+        reach = np.abs(moves).max(axis=0) + 1e-300
+        return np.linalg.pinv((moves / reach).T, rcond=1e-14) / reach
+
+    def slopes(self, base: Array, values: list[Array]) -> Array:
+        """(..., p), from the (...) values at z and at each of `points`."""
+        behind = np.repeat(base[..., None], len(self.z), axis=-1)
+        for index, value in zip(np.flatnonzero(self.central), values[len(self.z) :], strict=True):
+            behind[..., index] = value
+        return (np.stack(values[: len(self.z)], axis=-1) - behind) @ self.inverse
+
+    def shortened(self, space: Space, factor: float) -> "Stencil":
+        """One-sided; a negative factor looks the other way."""
+        return Stencil.of(space, self.z, (self.ahead - self.z) * factor, False)
+
+
+def first_stencil(space: Space, z: Array, relative_noise: float, unseen: Array | bool = False) -> Stencil:
+    """Along each parameter, before anything is known of the covariance. The `unseen` ones get a long step."""
+    steps = np.where(unseen, LARGE, np.clip(3 * np.sqrt(relative_noise), LEAST, LARGE / 2)) * space.sizes(z)
+    return Stencil.of(space, z, np.diag(_fitting(space, z, steps)), False)
+
+
+def stencil_along_axes(
+    space: Space, z: Array, root: Array, noise: float, accuracy: float, curvature: float, unseen: Stencil
+) -> Stencil:
+    """`noise` is the norm over all rows of the oracle's noise, `accuracy` is what is sought, both in standard errors.
+
+    `curvature` is the shift of the answer for each standard error by which the Jacobian is misplaced.
+    A parameter with no known effect takes its step from `unseen`.
+    """
+    lengths = np.linalg.norm(root, axis=0)
+    alone = 1 / np.maximum(lengths, 1e-300)  # standard errors, with the other parameters held
+    sizes = np.maximum(space.sizes(z), np.minimum(10 * alone, np.minimum(space.high - space.low, 1.0)))
+    needed = np.sqrt(2 * len(z)) * noise / (NOISE_SHARE * accuracy)
+    needed = max(needed, 3 * float(np.linalg.norm(root * space.quanta(z))))
+
+    def stretched(axes: Array) -> Array:
+        room = 1 / np.abs(axes / sizes).max(axis=1, keepdims=True)
+        return axes * np.maximum(np.minimum(SHORT * accuracy, SMALL * room), np.minimum(needed, LARGE * room))
+
+    fallback = np.abs(unseen.ahead - z).max(axis=0)
+    moves = np.diag(
+        _fitting(space, z, np.where(lengths > 0, np.diag(stretched(np.diag(np.minimum(alone, 1e150)))), fallback))
+    )
+    inner = lengths > 0
+    while inner.sum() > 1:
+        axes = Axes.of(root, inner)
+        turned = stretched(np.vstack([axes.whiten.T, axes.null.T * 1e8]))
+        cramped = inner & (np.abs(turned).max(axis=0) > np.minimum(z - space.low, space.high - z))
+        if not cramped.any():
+            moves[inner] = turned
+            break
+        inner &= ~cramped
+    return Stencil.of(space, z, moves, curvature * needed / 2 > BIAS_SHARE * accuracy)
+
+
+def _fitting(space: Space, z: Array, steps: Array) -> Array:
+    return np.minimum(np.maximum(steps, 2 * space.quanta(z)), np.maximum(z - space.low, space.high - z))

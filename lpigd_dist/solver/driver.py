@@ -1,0 +1,112 @@
+"""The solver as the coordinator sees it: it yields rounds of calls and accepted thetas, and is told the replies."""
+
+from collections.abc import Generator
+from dataclasses import replace
+
+import numpy as np
+
+from lpigd_dist.calls import Calls, Replies
+from lpigd_dist.errors import JobError
+from lpigd_dist.interpolation.shards import InCoordinator, ShardRunner
+from lpigd_dist.solver.caller import Caller
+from lpigd_dist.solver.conclusion import Inverse, conclude, measure_hessian, unstarted
+from lpigd_dist.solver.layout import own_sites, shared_sites
+from lpigd_dist.solver.problem import Iteration, Method, Problem, Solution
+from lpigd_dist.solver.reducer import Measured, Reducer
+from lpigd_dist.solver.search import Search, Standing, Status
+from lpigd_dist.solver.setting import Setting
+from lpigd_dist.solver.space import Space
+
+Steps = Generator[Calls | Iteration, Replies | None, None]
+
+
+class Solver:
+    def __init__(self, problem: Problem, method: Method, width: int = 1, shards: ShardRunner | None = None) -> None:
+        space = Space(problem.parameters)
+        if not len(space):
+            raise JobError("Every parameter is fixed, so there is nothing to fit. Remove `fixed` from one.")
+        if method.starts > 1 and problem.y is None:
+            raise JobError(
+                "`starts` compares minima by their loss, which a gradient oracle does not give. Leave it out."
+            )
+        measured = None if problem.y is None else Measured.of(problem, Reducer.of(problem, method).link)
+        sites = own_sites(problem, method.seed)
+        self._setting = Setting(problem, method, width, shards or InCoordinator(), space, sites, measured)
+        self._searches = [Search(self._setting, space.start)]
+        self._inverse: Inverse | None = None
+        self._ending: tuple[Status, str] = "running", ""
+
+    def steps(self) -> Steps:
+        """Send it the Replies to each Calls, and None after an Iteration."""
+        setting = self._setting
+        sites = yield from shared_sites(Caller(setting.problem, setting.space), setting.sites, setting.method.seed)  # type: ignore[misc]
+        if sites is not setting.sites:
+            self._setting = setting = replace(setting, sites=sites)
+            self._searches = [Search(setting, setting.space.start)]
+        run, ending = self._searches[0].run(), None
+        if setting.method.starts > 1:
+            from lpigd_dist.solver.starts import draw_starts, race
+
+            self._searches += [Search(setting, start) for start in draw_starts(setting)[1:]]
+            runs = [run, *(search.run() for search in self._searches[1:])]
+            best, ending = yield from race(self._searches, runs)  # type: ignore[misc]
+            self._searches, run = [self._searches[best]], runs[best]
+        search, replies, reported = self._searches[0], None, None
+        while ending is None:
+            try:
+                step = run.send(replies)
+            except StopIteration as end:
+                ending = end.value
+                break
+            replies = None
+            if isinstance(step, Calls):
+                replies = yield step
+            elif step.survey.z is not reported:
+                reported = step.survey.z
+                yield self._iteration(step)
+        if setting.measured is None:
+            self._inverse = yield from measure_hessian(search.surveyor)  # type: ignore[misc]
+        self._ending = self._unless_no_minimum(search, ending)
+
+    def solution(self) -> Solution:
+        """The best answer so far."""
+        search = self._searches[0]
+        if len(self._searches) > 1:
+            from lpigd_dist.solver.starts import misfit
+
+            search = min(self._searches, key=misfit)
+        if search.standing is None:
+            return unstarted(self._setting)
+        nodes = search.nodes.sites.x[search.standing.survey.weights.nodes]
+        solution = conclude(self._setting, search.standing, nodes, self._inverse, self._ending[0])
+        return replace(solution, message=self._message(search, search.standing))
+
+    def _iteration(self, standing: Standing) -> Iteration:
+        survey = standing.survey
+        loss = survey.reducer.mean_loss(survey.sums.tally) if survey.reducer and survey.sums.tally else None
+        error = float(np.hypot(survey.doubt.error, survey.model.distance))
+        return Iteration(self._setting.space.theta(survey.z), loss, error, len(survey.weights.nodes))
+
+    def _unless_no_minimum(self, search: Search, ending: tuple[Status, str]) -> tuple[Status, str]:
+        survey, space = search.surveyor.survey, self._setting.space
+        if ending[0] != "converged":
+            return ending
+        if self._inverse and self._inverse.saddle:
+            return "stalled", "the gradient is zero here, but this is no minimum; try another start"
+        if survey.sums.tally:
+            rank = survey.quadratic.axes.whiten.shape[1]
+            if rank == 0:
+                return "stalled", "no parameter changes the outputs here; try another start"
+            if rank < search.best_rank and ((survey.z > space.low) & (survey.z < space.high)).all():
+                return "stalled", "a parameter has drifted to where it has no effect; try bounds or another start"
+        return ending
+
+    def _message(self, search: Search, standing: Standing) -> str:
+        (status, reason), distance = self._ending, f"{standing.error:.2g} standard errors"
+        if status == "converged" and search.surveyor.noiseless:
+            return "The data has no noise, and the parameters are settled to working precision."
+        if status == "converged":
+            return f"The answer is within an estimated {distance} of the optimum over all rows."
+        if status == "running":
+            return f"The answer is an estimated {distance} from the optimum over all rows."
+        return f"The fit ended an estimated {distance} from the optimum over all rows: {reason}."

@@ -1,0 +1,118 @@
+"""Gauss-Newton steps within bounds and a trust region (Levenberg-Marquardt).
+
+The region is a ball in relative changes of the parameters, so a step cannot send a parameter that hardly matters to
+where it matters no more. A step that bends out of a curved valley is corrected from its own values, which costs no
+Jacobian.
+"""
+
+import numpy as np
+from scipy.optimize import brentq
+
+from lpigd_dist.calls import Array
+from lpigd_dist.errors import JobError
+from lpigd_dist.solver.caller import Asking
+from lpigd_dist.solver.metric import Quadratic
+from lpigd_dist.solver.setting import Setting
+from lpigd_dist.solver.survey import Trial
+from lpigd_dist.solver.surveyor import Surveyor
+
+FIRST_RADIUS = 1.0
+POOR, GOOD = 0.25, 0.7  # shares of the predicted decrease at which the region shrinks and grows
+ENOUGH = 1e-3  # the share at which a step is taken
+LARGEST_CORRECTION = 0.5  # of the step
+TRIES = 14
+NEAR = 5.0  # standard errors within which the loss's true curvature shows in the change of the gradient
+
+
+class GaussNewton:
+    extrapolates, most_steps = True, 3000
+
+    def __init__(self, setting: Setting) -> None:
+        if setting.measured is None:
+            raise JobError(
+                'optimizer = "gauss-newton" needs a simulator\'s residuals, and this is a gradient oracle. '
+                'Use "lbfgs", "nesterov" or "gd".'
+            )
+        self._radius = FIRST_RADIUS
+
+    def step(self, surveyor: Surveyor) -> Asking[Trial | None]:
+        survey, space = surveyor.survey, surveyor.space
+        model = survey.quadratic
+        sizes = self._sizes(surveyor)
+        for _ in range(TRIES):
+            damping = self._damping(model, sizes)
+            move = model.minimum(model.gradient, damping, None if damping.any() else self._bend(surveyor))
+            if np.array_equal(space.snapped(survey.z + move), survey.z):
+                break
+            trial = yield from surveyor.attempt(survey.z + move)
+            gain = self._gain(surveyor, move, trial)
+            if trial and gain < POOR:
+                taken = trial.point.z - survey.z
+                surprise = trial.sums.gradient - model.gradient - model.root.T @ (model.root @ taken)
+                corrected = model.minimum(model.gradient + surprise, damping)
+                if np.linalg.norm((corrected - move) / sizes) < LARGEST_CORRECTION * np.linalg.norm(move / sizes):
+                    second = yield from surveyor.attempt(survey.z + corrected)
+                    if self._gain(surveyor, move, second) > gain:
+                        trial, gain = second, self._gain(surveyor, move, second)
+            length = float(np.linalg.norm(move / sizes))
+            if gain < POOR:
+                self._radius = length / (2 if gain > 0 else 3)
+            elif gain > GOOD:
+                self._radius = max(self._radius, 3 * length if damping.any() else length)
+            if gain > ENOUGH:
+                return trial
+            if surveyor.anchor is not surveyor.point or model.length(move) < survey.doubt.from_slopes:
+                break  # the Jacobian may be to blame
+        self._radius = max(self._radius, 1e-3)
+        return None
+
+    @staticmethod
+    def _sizes(surveyor: Surveyor) -> Array:
+        """A start of 0 says nothing of a parameter's size, so take the change that would explain all the residuals."""
+        survey, space = surveyor.survey, surveyor.space
+        explaining = np.sqrt(2 * abs(survey.loss)) / survey.quadratic.axes.lengths
+        sizes = space.sizes(survey.z)
+        return (
+            np.where(space.start == 0, np.maximum(np.abs(survey.z), np.minimum(explaining, 1e6 * sizes)), sizes)
+            + 1e-300
+        )
+
+    @staticmethod
+    def _gain(surveyor: Surveyor, move: Array, trial: Trial | None) -> float:
+        """The actual decrease over the predicted one, giving the step the benefit of what the loss cannot resolve."""
+        if trial is None:
+            return -np.inf
+        survey = surveyor.survey
+        model, mismatch = survey.quadratic, survey.doubt.from_slopes
+        slack = 3 * surveyor.noise_norm + 1e-14 * abs(survey.loss)
+        if model.distance < 10 * mismatch:
+            slack += mismatch * model.length(move)
+        return (survey.loss - surveyor.loss(trial) + slack) / max(model.decrease(move), 1e-300)
+
+    def _damping(self, model: Quadratic, sizes: Array) -> Array:
+        if np.linalg.norm(model.newton / sizes) <= self._radius:
+            return np.zeros(len(sizes))
+        free = ~(((model.low == 0) & (model.gradient > 0)) | ((model.high == 0) & (model.gradient < 0)))
+        _, singular, vt = np.linalg.svd((model.axes.root * sizes)[:, free], full_matrices=False)
+        pulls = vt @ (model.gradient * sizes)[free]
+
+        def excess(log_damping: float) -> float:
+            return float(np.linalg.norm(pulls / (singular**2 + np.exp(log_damping))) - self._radius)
+
+        most = np.log(np.linalg.norm(pulls) / self._radius + 1e-300) + 1
+        return np.exp((brentq(excess, most - 80, most, xtol=1e-3) if excess(most - 80) > 0 else most - 80) / 2) / sizes
+
+    @staticmethod
+    def _bend(surveyor: Surveyor) -> Array | None:
+        """Large residuals add a curvature that JᵀJ lacks. The last change of Jacobian shows it along one direction."""
+        model = surveyor.survey.quadratic
+        if surveyor.secant is None or model.distance > NEAR or not model.axes.whiten.size:
+            return None
+        move, change = model.axes.root @ surveyor.secant[0], model.axes.whiten.T @ surveyor.secant[1]
+        length = np.linalg.norm(move)
+        if not 0 < length < 2 * NEAR:
+            return None
+        move, change = move / length, change / length
+        extra = np.outer(change, move) + np.outer(move, change) - (move @ change) * np.outer(move, move)
+        values, vectors = np.linalg.eigh(np.eye(len(move)) + extra)
+        return np.sqrt(np.clip(values, 0.3, 10.0))[:, None] * vectors.T

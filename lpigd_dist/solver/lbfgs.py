@@ -1,0 +1,92 @@
+"""Limited-memory BFGS within bounds. Its line search uses slopes, since a gradient oracle gives no loss.
+
+For a gradient oracle it starts from the inverse of the rows' Σ g gᵀ. That costs no calls, and is the inverse Hessian
+of a likelihood up to a factor.
+"""
+
+from collections import deque
+
+import numpy as np
+
+from lpigd_dist.calls import Array
+from lpigd_dist.solver.caller import Asking
+from lpigd_dist.solver.metric import Quadratic
+from lpigd_dist.solver.setting import Setting
+from lpigd_dist.solver.survey import Survey, Trial
+from lpigd_dist.solver.surveyor import Surveyor
+
+MEMORY = 20
+TOO_SHORT, TOO_LONG = 0.9, -0.6  # the slope at a step's end, as a share of that at its start
+FIRST_REACH, REACH = 3.0, 10.0  # of each parameter's size
+TRIES = 30
+
+
+class Lbfgs:
+    extrapolates, most_steps = False, 5000
+
+    def __init__(self, setting: Setting) -> None:
+        self._pairs: deque[tuple[Array, Array]] = deque(maxlen=MEMORY)
+
+    def step(self, surveyor: Surveyor) -> Asking[Trial | None]:
+        survey = surveyor.survey
+        trial = yield from self._line_search(surveyor)
+        if trial is None and self._pairs:
+            self._pairs.clear()
+            trial = yield from self._line_search(surveyor)
+        if trial is not None:
+            self._pairs.append((trial.point.z - survey.z, trial.sums.gradient - survey.sums.gradient))
+        return trial
+
+    def _line_search(self, surveyor: Surveyor) -> Asking[Trial | None]:
+        survey, space = surveyor.survey, surveyor.space
+        z, gradient = survey.z, survey.sums.gradient
+        held = ((z <= space.low) & (gradient > 0)) | ((z >= space.high) & (gradient < 0))
+        direction = self._direction(survey, ~held)
+        while (blocked := ((z <= space.low) & (direction < 0)) | ((z >= space.high) & (direction > 0))).any():
+            held |= blocked
+            direction = self._direction(survey, ~held)
+        if not direction.any():
+            return None
+        length = min(1.0, (REACH if self._pairs else FIRST_REACH) / np.abs(direction / space.sizes(z)).max())
+        short, long, best = 0.0, np.inf, None
+        for _ in range(TRIES):
+            move = space.snapped(z + length * direction) - z
+            if not move.any() or (best and np.array_equal(z + move, best.point.z)):
+                break
+            trial = (yield from surveyor.attempt(z + move, slopes=True)) if gradient @ move < 0 else None
+            slack = (
+                3 * surveyor.noise_norm + survey.doubt.from_slopes * survey.model.distance + 1e-14 * abs(survey.loss)
+            )
+            if trial is None or surveyor.loss(trial) > survey.loss + slack:
+                long, length = length, short + (length - short) / 4
+                continue
+            left = (trial.sums.gradient @ move) / (gradient @ move)
+            if left < TOO_LONG:
+                long, length = length, short + (length - short) * max(1 / (1 - left), 0.02)
+            elif left > TOO_SHORT and long == np.inf:
+                best, short, length = trial, length, length * min(1 / max(1 - left, 1e-9), 10.0 if left > 1 else 100.0)
+            else:
+                return trial
+        return best
+
+    def _direction(self, survey: Survey, free: Array) -> Array:
+        pairs = [(s * free, y * free) for s, y in self._pairs]
+        pairs = [(s, y) for s, y in pairs if s @ y > 1e-12 * (np.abs(s) @ np.abs(y))]
+        direction, shares = -survey.sums.gradient * free, []
+        for s, y in reversed(pairs):
+            shares.append(s @ direction / (s @ y))
+            direction = direction - shares[-1] * y
+        direction = _precondition(survey, direction) * free
+        if pairs:
+            s, y = pairs[-1]
+            direction *= (s @ y) / (y @ _precondition(survey, y) + 1e-300)
+        for (s, y), share in zip(pairs, reversed(shares), strict=True):
+            direction += (share - y @ direction / (s @ y)) * s
+        return direction
+
+
+def _precondition(survey: Survey, gradient: Array) -> Array:
+    model = survey.model
+    if isinstance(model, Quadratic):
+        return gradient / model.axes.lengths**2
+    return np.dot(model.whiten, np.dot(gradient, model.whiten))

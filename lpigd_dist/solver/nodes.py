@@ -1,0 +1,91 @@
+"""What the search needs from any kind of nodes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from lpigd_dist.calls import Array, Indices
+from lpigd_dist.interpolation.sites import Sites
+from lpigd_dist.interpolation.table import Table
+from lpigd_dist.solver.reducer import Reducer, Sums
+
+MOST_COVARIED = 200  # a gradient oracle with more parameters gets no p × p matrix, and so no covariance
+
+
+@dataclass(frozen=True)
+class Known:
+    """The oracle's answers at nodes, and how to weigh an error in them. A gradient oracle has q = p and no slopes."""
+
+    values: Table  # (lines, q)
+    slopes: Table  # (lines, q, p)
+    whiten: Array  # np.dot(error of the summed gradient, whiten) is in standard errors
+    importance: Array  # (q,): one over a typical residual
+    noise: Array  # (q,) of one value
+    slope_noise: Array  # (any, p): an output's slopes carry its noise times a white vector times this
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """How far interpolation may have moved the answer, in standard errors."""
+
+    error: float
+    floor: float = 0.0  # the part that the oracle's noise would leave if every row were a node
+    blur: float = 0.0  # the root mean square of the whitened Jacobian's relative error
+    from_slopes: float = 0.0  # the part that makes the gradient disagree with the loss
+
+
+NO_DOUBT = Doubt(0.0)
+EMPTY = np.zeros(0, np.intp)
+
+
+class Weights(Protocol):
+    """What carries values at nodes to every row. It never changes, so two thetas can be compared through it."""
+
+    @property
+    def nodes(self) -> Indices: ...
+
+    @property
+    def exact(self) -> bool:
+        """Whether every row is a node."""
+
+    def reduce(self, values: Table, slopes: Table, reducer: Reducer | None) -> Sums:
+        """One pass over the rows. A gradient oracle has no reducer."""
+
+    def gradient(self, values: Table) -> Array:
+        """A gradient oracle's summed gradient alone, without a pass."""
+
+    def rows(self, values: Table, slopes: Table) -> Iterator[tuple[Indices, Array, Array | None]]:
+        """Shard by shard: the rows, their (k, q) values, and their (k, q, p) slopes if there are any."""
+
+
+class Nodes(Protocol):
+    """Built as `Nodes(setting)`. The search fills `wanted`, then calls `learn`, `weights.reduce` and `doubt`."""
+
+    @property
+    def sites(self) -> Sites:
+        """What the ids of nodes index. It may grow, but an id keeps its meaning."""
+
+    @property
+    def weights(self) -> Weights:
+        """As of the last `learn`."""
+
+    def wanted(self) -> tuple[Indices, Indices]:
+        """The nodes that need values, and those among them that need slopes."""
+
+    def learn(self, known: Known) -> None: ...
+
+    def doubt(self, known: Known, sums: Sums) -> Doubt: ...
+
+    def refine(self, goal: float, blur: float) -> bool:
+        """Want more nodes, toward this error and blur from the last `doubt`. False if there are none to be had."""
+
+    def audit(self, thorough: bool) -> bool:
+        """Want rows that were not nodes, to test the estimate. False if that has been done since `forget_audits`."""
+
+    def forget_audits(self) -> None:
+        """Theta has moved far."""
+
+    def widen(self) -> bool:
+        """Go from a sample of the rows to all of them. False if the weights already reach them all."""
