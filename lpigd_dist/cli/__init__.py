@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import lpigd_dist
-from lpigd_dist.cli import bench_calls, bench_workers, fit, init, results, serve, theory
+from lpigd_dist.cli import bench_calls, bench_paper, bench_workers, check, fit, init, results, serve, theory
 from lpigd_dist.cli.status import BAD_INPUT, FAILED, INTERRUPTED
 from lpigd_dist.errors import JobError, LpigdError
 
@@ -19,6 +19,7 @@ bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure c
 COMMANDS: list[Callable[..., None]] = [
     fit.demo,
     init.init,
+    check.check,
     fit.fit,
     results.predict,
     results.report,
@@ -30,6 +31,7 @@ BENCHMARKS: list[Callable[..., None]] = [
     bench_calls.honesty,
     bench_calls.nist,
     bench_calls.rows,
+    bench_paper.paper,
     bench_workers.dispatch,
     bench_workers.scaling,
 ]

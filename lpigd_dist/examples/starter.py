@@ -51,7 +51,7 @@ MEASUREMENTS: dict[str, Callable[[np.random.Generator], Columns]] = {
     "umbridge": _assays,
     "fmu": _pulse_tests,
 }
-_NEEDS = {"umbridge": ["umbridge"], "fmu": ["fmpy", "pythonfmu"]}
+NEEDS = {"umbridge": ["umbridge"], "fmu": ["fmpy", "pythonfmu"]}
 _BUILT = {"fmu": ["Battery.fmu"]}
 
 
@@ -59,8 +59,8 @@ def write_starter(folder: Path, kind: str) -> list[str]:
     """Write a job, and return its files' names. It never replaces a file."""
     if kind not in MEASUREMENTS:
         raise JobError(f"--oracle {kind} is no kind of oracle. Choose from {', '.join(MEASUREMENTS)}.")
-    if not all(map(importlib.util.find_spec, _NEEDS.get(kind, ()))):
-        raise JobError(f"--oracle {kind} needs {' and '.join(_NEEDS[kind])}: pip install 'lpigd-dist[{kind}]'.")
+    if not all(map(importlib.util.find_spec, NEEDS.get(kind, ()))):
+        raise JobError(f"--oracle {kind} needs {' and '.join(NEEDS[kind])}: pip install 'lpigd-dist[{kind}]'.")
     sources = sorted(path for path in (Path(__file__).parent / "starters" / kind).iterdir() if path.is_file())
     names = [*(source.name for source in sources), "data.csv", *_BUILT.get(kind, ())]
     if there := [name for name in names if (folder / name).exists()]:

@@ -1,0 +1,163 @@
+"""`lpigd check`: a few calls that find what would spoil a long fit, and a forecast of its cost."""
+
+import json
+from contextlib import closing
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from lpigd_dist.backends import open_backend
+from lpigd_dist.check.forecast import Forecast, forecast
+from lpigd_dist.check.probes import Findings, Prober
+from lpigd_dist.job.job import Job
+from lpigd_dist.job.validation import listing
+from lpigd_dist.output.record import Record
+from lpigd_dist.output.summary import counted, duration, printable
+from lpigd_dist.rounds import Rounds
+from lpigd_dist.solver.layout import own_sites
+from lpigd_dist.workers.scheduler import Observer, Scheduler, Span
+
+FORMAT = 1
+# Noise below this share of a value is floating point's own.
+ROUNDING = 1e-12
+# Above this share, noise forces longer difference steps and more nodes.
+LOUD = 1e-4
+# Lines of noise that the text shows: a gradient oracle has one for each parameter.
+MOST_NOISES = 8
+
+
+@dataclass(frozen=True)
+class Checkup:
+    rows: int
+    distinct: int  # rows or trajectories
+    oracle_calls: int
+    rows_tried: int
+    seconds_per_call: float
+    workers: int
+    repeatable: bool
+    has_jacobian: bool
+    noise: dict[str, float]  # standard deviations
+    relative_noise: dict[str, float]
+    no_effect: list[str]  # parameters, inputs and signals
+    forecast: Forecast
+    warnings: list[str]
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2)
+
+    def __str__(self) -> str:
+        loudest = sorted(self.noise, key=self.relative_noise.__getitem__, reverse=True)[:MOST_NOISES]
+        noises = [
+            f"{name} {self.noise[name]:.1g} ({self.relative_noise[name]:.1g} of its size)"
+            for name in loudest
+            if self.relative_noise[name] > ROUNDING
+        ]
+        cost = self.forecast
+        lines = {
+            "data": f"{counted(self.rows, 'row')}, which need {self.distinct:,} calls for one pass",
+            "oracle": f"ran at {self.rows_tried} of them, in {counted(self.oracle_calls, 'call')}"
+            + ("; returns its own Jacobian" if self.has_jacobian else ""),
+            "time": f"{_time(self.seconds_per_call)} per call",
+            "repeat": "gave the same values" if self.repeatable else "gave other values",
+            "noise": ", ".join(noises) or "none above rounding",
+            "forecast": "{:,} to {:,} calls".format(*cost.calls)
+            + ", {} to {} in the oracle".format(*map(_time, cost.seconds))
+            + f" on {counted(self.workers, 'worker')}",
+            "all rows": "{:,} to {:,} calls".format(*cost.all_rows_calls),
+        }
+        ending = [f"warning: {warning}" for warning in self.warnings] or ["Found nothing that would spoil a fit."]
+        text = "\n".join([*(f"{label:<9} {line}" for label, line in lines.items()), "", *ending])
+        return "\n".join(map(printable, text.split("\n")))
+
+
+class _Stopwatch(Observer):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def worked(self, span: Span) -> None:
+        if span.outcome == "done":
+            self.seconds += [(span.end - span.start) / span.calls] * span.calls
+
+
+def check_job(job: Job) -> Checkup:
+    """It writes nothing, and raises OracleError if the oracle fails at a row."""
+    problem, signature, stopwatch = job.problem, job.oracle.signature, _Stopwatch()
+    with closing(open_backend(job.oracle, job.run, None)) as backend:
+        sites = own_sites(problem, job.method.seed)
+        prober = Prober(problem, sites, signature.along[1:])
+        scheduler = Scheduler(backend, signature.width, job.timeout, duplicates=False)
+        rounds = Rounds(backend, scheduler, Record(), watcher=stopwatch)
+        found = rounds.drive(prober.rounds())
+        width = rounds.width
+    seconds = float(np.median(stopwatch.seconds))  # a worker's first call may compile or load
+    cost = forecast(problem, job.method, sites, found.has_jacobian, seconds, width)
+    names = problem.outputs or prober.space.names
+    relative = dict(zip(names, (found.noise / np.where(found.size > 0, found.size, 1.0)).tolist(), strict=True))
+    warnings = [*job.warnings, *_about_oracle(found, relative, rounds.failed_calls), *_about_cost(job, cost, stopwatch)]
+    return Checkup(
+        rows=len(problem.x),
+        distinct=len(sites),
+        oracle_calls=rounds.oracle_calls,
+        rows_tried=found.rows_tried,
+        seconds_per_call=seconds,
+        workers=width,
+        repeatable=not found.repeats_differ,
+        has_jacobian=found.has_jacobian,
+        noise=dict(zip(names, found.noise.tolist(), strict=True)),
+        relative_noise=relative,
+        no_effect=found.idle_parameters + found.idle_inputs,
+        forecast=cost,
+        warnings=warnings,
+    )
+
+
+def _about_oracle(found: Findings, relative_noise: dict[str, float], failed_calls: int) -> list[str]:
+    loud = [name for name, share in relative_noise.items() if share > LOUD]
+    beyond = " beyond the noise" if loud else ""
+    named = [
+        (loud, "The noise in {} will cost calls and may stall the fit. Tighten the solver, or print more digits."),
+        (
+            found.idle_parameters,
+            f"Changing {{}} had no effect{beyond}. See that the model uses it, or set fixed = true.",
+        ),
+        (
+            found.flat_parameters,
+            f"Changing {{}} had no effect{beyond} near the start, only farther off. Try other starts.",
+        ),
+        (
+            found.idle_inputs,
+            f"The input {{}} had no effect{beyond}. See that the model uses it, or remove it to save calls.",
+        ),
+        (
+            found.wrong_jacobian,
+            "The oracle's Jacobian disagrees with differences in {}. Correct it, or return values alone.",
+        ),
+    ]
+    warnings = [advice.format(listing(names)) for names, advice in named if names]
+    if found.repeats_differ:
+        warnings.append(
+            "The oracle is not deterministic: the same call gave other values. "
+            "If it is not meant to be random, look for state that one call leaves to the next."
+        )
+    if found.nearby_failure:
+        warnings.append(
+            f"A call failed away from the start; bounds would keep the fit from it. At {found.nearby_failure}"
+        )
+    elif failed_calls:
+        warnings.append(f"{counted(failed_calls, 'call')} failed and then worked when retried.")
+    return warnings
+
+
+def _about_cost(job: Job, cost: Forecast, stopwatch: _Stopwatch) -> list[str]:
+    warnings = [f"Interpolation will save nothing: {cost.no_saving}."] if cost.no_saving else []
+    if job.method.max_calls is not None and job.method.max_calls < cost.calls[0]:
+        warnings.append(
+            f"max_calls = {job.method.max_calls:,} is below the forecast, so the fit will likely end short."
+        )
+    if job.timeout is not None and job.timeout < 2 * max(stopwatch.seconds):
+        warnings.append(f"timeout = {job.timeout:g} is close to a call's {_time(max(stopwatch.seconds))}. Raise it.")
+    return warnings
+
+
+def _time(seconds: float) -> str:
+    return duration(seconds) if seconds >= 0.1 else f"{float(f'{1000 * seconds:.2g}'):g} ms"
