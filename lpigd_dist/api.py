@@ -158,10 +158,12 @@ def assemble(tables: Tables, read: Callable[[DataTable], Rows], measured: bool =
     else:
         oracle, parameters = tables.build_oracle()
         rows = read(tables.data)
-        job = Job(tables.name, make_problem(rows, tables.data, parameters), tables.method, oracle)
+        job = Job(
+            tables.name, make_problem(rows, tables.data, parameters), tables.method, oracle, timeout=tables.timeout
+        )
     gaps = check_outputs(rows, job.problem, tables.method.loss) if measured else ()
     warnings = (*rows.warnings, *gaps, *job.warnings)
-    return replace(job, run=tables.run, timeout=tables.timeout, warnings=warnings, source=tables.source)
+    return replace(job, run=tables.run, warnings=warnings, source=tables.source)
 
 
 def _on_servers(tables: Tables, read: Callable[[DataTable], Rows]) -> tuple[Job, Rows]:
@@ -174,5 +176,7 @@ def _on_servers(tables: Tables, read: Callable[[DataTable], Rows]) -> tuple[Job,
     tables = replace(tables, data=data, parameters=tables.parameters or served.parameters)
     tables.check_kind(kind)
     rows = read(data)
-    oracle, problem, warnings = attach(served, tables.signature(kind), make_problem(rows, data, tables.parameters))
+    problem = make_problem(rows, data, tables.parameters)
+    # The servers enforce the timeout: this process's clock would count their queue as part of the call.
+    oracle, problem, warnings = attach(served, tables.signature(kind), problem, tables.timeout)
     return Job(tables.name, problem, tables.method, oracle, warnings=tuple(warnings)), rows

@@ -22,7 +22,7 @@ def test_fit_gives_scipys_answer_and_errors_with_few_calls_and_writes_nothing(tm
     monkeypatch.chdir(tmp_path)
     steps = []
     result = lpigd.fit(lambda x, theta: decay(x, theta), X, Y, STARTS, workers=1, callback=steps.append)
-    best, covariance = curve_fit(lambda x, *theta: decay([x], theta), X, Y)
+    best, covariance = curve_fit(lambda x, *theta: decay([x], theta), X, Y, [1, 1])
     errors = np.sqrt(np.diag(covariance))
     assert isinstance(result, lpigd.Result)
     assert result.status == "converged"

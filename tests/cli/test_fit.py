@@ -134,7 +134,7 @@ def test_a_failed_oracle_ends_with_1_and_what_reproduces_it(lpigd, body, words):
     write_model(body)
     ended = lpigd("fit tank --workers 1")
     assert (ended.status, ended.out) == (1, "")
-    assert [word for word in [*words, "x = ", "theta = "] if word not in ended.err] == []
+    assert [word for word in [*words, "x: time = ", "theta: size = 1"] if word not in ended.err] == []
 
 
 def test_ctrl_c_ends_with_130():
