@@ -23,6 +23,8 @@ UNKNOWN_ROUND_FACTOR = 5.0
 SUSPECT_FACTOR = 1.25
 # Each duplicate that comes second shows that calls differ in cost, and makes the next wait this much longer.
 PATIENCE_GROWTH = 2.0
+# After a duplicate that came first, stragglers are known to exist. A server may hide the slow one behind any name.
+IMPATIENCE = 0.5
 # Batches remembered: enough for a ninth decile.
 MEMORY = 64
 
@@ -61,7 +63,7 @@ class Pace:
     def overtaken(self, worker: str) -> None:
         """A duplicate finished before this worker's original."""
         self._suspects.add(worker)
-        self._patience = 1.0
+        self._patience = IMPATIENCE
 
     def not_overtaken(self) -> None:
         """An original finished before its duplicate."""
@@ -83,7 +85,7 @@ class Pace:
         expected = calls * self._slow_call
         is_known = self._in_round >= running
         if worker in self._suspects and self._in_round:
-            return self._patience * (SUSPECT_FACTOR * expected + SMALL_BATCH_SECONDS)
+            return max(1, self._patience) * (SUSPECT_FACTOR * expected + SMALL_BATCH_SECONDS)
         if worker not in self._per_call:
             expected = max(expected, self._warm_up)  # a first call may compile or fill caches
         late = self._patience * (LATE_FACTOR * expected + LATE_SECONDS)

@@ -22,7 +22,7 @@ def test_the_umbridge_peer_answers_although_a_proxy_is_set(monkeypatch):
 
 def test_the_table_has_milliseconds_and_speed_ups():
     text = dispatch.table([dispatch.Dispatch("local", 0.002, 0.001, 0.003, 100, None)])
-    assert text.splitlines()[1].split() == ["local", "2.00", "1.00", "3.00", "100.0x"]
+    assert text.splitlines()[1].split() == ["local", "2", "1", "3", "100", "-"]
 
 
 def test_an_unknown_place_is_refused(tmp_path):

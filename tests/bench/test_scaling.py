@@ -30,7 +30,7 @@ def test_scaling_gives_a_table_json_and_a_plot(on, tmp_path):
     ]
     for point in points:
         assert point["efficiency"] == pytest.approx(point["calls"] * 0.02 / point["workers"] / point["round_seconds"])
-        assert f"{point['efficiency']:.1%}" in done.stdout
+        assert f"{100 * point['efficiency']:.3g}" in done.stdout
         assert point["efficiency"] < 1
     assert points[-1]["round_seconds"] > 20 * 0.02 or points[-1]["extra_calls"]
     assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")

@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
+import lpigd_dist as lpigd
 from lpigd_dist.backends import open_backend
 from lpigd_dist.calls import Calls
 from lpigd_dist.errors import OracleError
@@ -319,6 +320,39 @@ def test_close_leaves_no_process_busy_or_idle(place, tmp_path):
         until(lambda: backend.wait(0.1))
         until(lambda: len(marked(tmp_path)) == 6, backend.wait)
     assert_all_end(tmp_path)
+
+
+@apart
+def test_a_fit_through_a_kill_a_segfault_and_a_hang_gives_the_undisturbed_answer(place, tmp_path):
+    def decay(x, theta):
+        return theta[0] * np.exp(-theta[1] * x[0])
+
+    def disturbed(x, theta):
+        with (tmp_path / "calls").open("ab", buffering=0) as tally:
+            tally.write(b".")
+            number = tally.tell()
+        if number == 10:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if number == 25:
+            ctypes.string_at(0)
+        if number == 40:
+            time.sleep(600)
+        return decay(x, theta)
+
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 4, 2000)
+    problem = x, 3 * np.exp(-0.7 * x) + rng.normal(0, 0.02, 2000), {"a": 1.0, "b": 2.0}
+    with contextlib.ExitStack() as stack:
+        if place == "grpc":
+            from lpigd_dist.service.loopback import loopback_servers
+
+            oracle = python_oracle(disturbed, Signature("simulator", ("x",), ("y",), ("a", "b")))
+            place = stack.enter_context(loopback_servers(oracle))[0].url
+        result = lpigd.fit(disturbed, *problem, on=place, workers=2, timeout=2, duplicates=False)
+    undisturbed = lpigd.fit(decay, *problem, on="inline", workers=2)
+    assert (result.status, result.parameters) == ("converged", undisturbed.parameters)
+    assert result.failed_calls >= 3
+    assert undisturbed.oracle_calls + 3 <= (tmp_path / "calls").stat().st_size <= result.oracle_calls
 
 
 COORDINATOR = """

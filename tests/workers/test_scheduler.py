@@ -219,7 +219,8 @@ def test_a_busy_oracle_is_waited_for_without_hammering(simulate):
     assert scheduler.failed == 0
 
 
-def test_an_oracle_that_stays_busy_is_an_error(simulate):
+def test_an_oracle_that_stays_busy_is_an_error(simulate, monkeypatch):
+    monkeypatch.setattr(module, "TICK_SECONDS", 30)
     with pytest.raises(OracleError, match="busy for 24 hours: busy at 0"):
         simulate(1, lambda *_: "busy")[1].run(round_of(1))
 

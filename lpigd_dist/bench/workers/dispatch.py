@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from lpigd_dist.bench.table import text_table
 from lpigd_dist.bench.workers.peers import TimeRound, ray_tasks, umbridge_requests
 from lpigd_dist.bench.workers.rig import open_rig
 from lpigd_dist.workers.protocol import RunSettings
@@ -69,11 +70,8 @@ def _open_paths(stack: contextlib.ExitStack, places: Sequence[str], workers: int
 
 
 def table(results: Sequence[Dispatch]) -> str:
-    lines = [f"{'ms a round':30}{'median':>9}{'fastest':>9}{'slowest':>9}{'against Ray tasks':>20}{'UM-Bridge':>11}"]
-    for result in results:
-        times = "".join(f"{1000 * seconds:9.2f}" for seconds in (result.median, result.fastest, result.slowest))
-        tasks, requests = (
-            f"{gain:.1f}x" if gain else "" for gain in (result.against_ray_tasks, result.against_umbridge)
-        )
-        lines.append(f"{result.path:30}{times}{tasks:>20}{requests:>11}".rstrip())
-    return "\n".join(lines)
+    lines = [
+        (r.path, 1000 * r.median, 1000 * r.fastest, 1000 * r.slowest, r.against_ray_tasks, r.against_umbridge)
+        for r in results
+    ]
+    return text_table("path|median ms|fastest|slowest|times faster than Ray tasks|than UM-Bridge", lines)

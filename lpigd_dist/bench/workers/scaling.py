@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from lpigd_dist.bench.table import text_table
 from lpigd_dist.bench.workers.rig import Rig, open_rig
 from lpigd_dist.workers.protocol import RunSettings
 from lpigd_dist.workers.ray_cluster import connection
@@ -82,14 +83,15 @@ def _point(rig: Rig, plan: Plan, kind: Kind, workers: int, calls: int) -> Point:
 
 
 def table(points: Sequence[Point]) -> str:
-    lines = ["           workers   calls  s a round  efficiency  extra calls  coordinator's ms a call"]
-    for point in points:
-        line = f"{point.kind:10}{point.workers:8}{point.calls:8}{point.round_seconds:11.3f}{point.efficiency:12.1%}"
-        lines.append(f"{line}{point.extra_calls:13.1f}{1000 * point.coordinator_seconds_per_call:25.2f}")
-    for point in points:
-        if point.against_even:
-            lines.append(f"With one slow worker, a round takes {point.against_even:.2f} times as long.")
-    return "\n".join(lines)
+    lines = [
+        (
+            *(p.kind, p.workers, p.calls, p.round_seconds, 100 * p.efficiency, p.against_even),
+            *(p.extra_calls, 1000 * p.coordinator_seconds_per_call),
+        )
+        for p in points
+    ]
+    header = "scaling|workers|calls|s a round|efficiency %|times as long|extra calls|coordinator's ms a call"
+    return text_table(header, lines)
 
 
 def plot(points: Sequence[Point], plan: Plan, place: str, file: Path) -> None:
