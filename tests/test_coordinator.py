@@ -222,8 +222,9 @@ def test_a_licence_that_ended_the_last_run_is_asked_for_again(lab, monkeypatch, 
 
 
 def test_a_failed_trial_step_is_replayed_and_not_run_again(lab, monkeypatch):
+    starts = {"a": 0.05, "k": 1.0}  # from here the first steps overshoot
     monkeypatch.setenv("STIFF_ABOVE", "1.35")
-    first, second = lab.fit(), lab.fit()
+    first, second = lab.fit(parameters=starts), lab.fit(parameters=starts)
     assert first.failed_calls > 0
     assert (second.parameters, second.failed_calls, second.oracle_calls) == (first.parameters, 0, 2)
 

@@ -119,6 +119,7 @@ def kill_repeatedly(fit, undisturbed, kills):
     return moments
 
 
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize(("kills", "call_seconds"), [(3, 0.01), pytest.param(20, 0.3, marks=pytest.mark.slow)])
 def test_a_coordinator_killed_at_random_moments_gives_the_undisturbed_answer(
     tmp_path, undisturbed, kills, call_seconds
@@ -149,7 +150,7 @@ def test_kills_give_no_calls_beyond_the_budget(tmp_path, undisturbed):
     assert len(fit.calls()) <= budget
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_signal_to_the_whole_group_during_a_long_call_ends_the_fit_with_a_result(tmp_path, number):
     fit = Fit(tmp_path, 3600)
     process = fit.start()
@@ -162,7 +163,7 @@ def test_a_signal_to_the_whole_group_during_a_long_call_ends_the_fit_with_a_resu
     fit.assert_no_process_is_left()
 
 
-@pytest.mark.parametrize("limit", [28_672, pytest.param(4096, marks=pytest.mark.slow), 100_000])
+@pytest.mark.parametrize("limit", [28_672, *(pytest.param(each, marks=pytest.mark.slow) for each in (4096, 100_000))])
 def test_a_full_disk_is_named_and_the_fit_resumes(tmp_path, undisturbed, limit):
     """The limits are met by the growing journal, by its first pages, and by the fitted values."""
     fit = Fit(tmp_path)

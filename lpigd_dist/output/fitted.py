@@ -32,9 +32,12 @@ def write_fitted(path: Path, problem: Problem, fitted: Array, signature: Signatu
     with replacing(path) as file:
         if as_csv:
             pl.DataFrame(table).write_csv(file)
-        else:
+            return
+        try:
             # Measured floats hardly compress, so the quickest codec is the best one.
             pl.DataFrame(table).write_parquet(file, compression="lz4", statistics=False)
+        except pl.exceptions.ComputeError as error:  # how Polars reports a full disk here
+            raise OSError(str(error).rpartition("IO error: ")[2]) from None
 
 
 def _columns(problem: Problem, fitted: Array, along: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:

@@ -13,7 +13,7 @@ from lpigd_dist.output import report
 from lpigd_dist.output.files import remove_partial_files, set_aside, write_text
 from lpigd_dist.output.page import Page, fit_page
 from lpigd_dist.output.result import FILE as RESULT_FILE
-from lpigd_dist.output.result import Result
+from lpigd_dist.output.result import Result, Step
 from lpigd_dist.output.standing import Standing
 from lpigd_dist.solver.problem import Solution
 
@@ -32,6 +32,8 @@ class Folder:
         self.holds_another_fit = False
         self._job = job
         self._has_begun = False
+        self._solution: Solution | None = None
+        self._last_step: list[Step] = []
         self._next_refresh = 0.0
 
     def _begin(self) -> None:
@@ -55,7 +57,10 @@ class Folder:
         began = time.monotonic()
         if began < self._next_refresh:
             return
-        current = solution()
+        # The solution costs a pass over the rows, and changes only with an iteration.
+        if self._solution is None or standing.history[-1:] != self._last_step:
+            self._solution, self._last_step = solution(), standing.history[-1:]
+        current = self._solution
         message = "the fit was still running at this time. If it has since been killed, run it again to go on."
         page = fit_page(standing.result(current, "interrupted", message), standing, current.nodes, "unfinished")
         with suppress(WorkerError):  # no reason to stop the calls while the journal can still take them

@@ -1,8 +1,11 @@
 import csv
+import resource
 
 import numpy as np
 import polars as pl
+import pytest
 
+from lpigd_dist.errors import WorkerError
 from lpigd_dist.oracles.protocol import Signature
 from lpigd_dist.output.fitted import write_fitted
 from lpigd_dist.solver.problem import Problem
@@ -25,3 +28,15 @@ def test_users_text_is_no_formula_and_no_column_is_lost_to_a_name(tmp_path):
     header, *lines = csv.reader((tmp_path / "fitted.csv").read_text().splitlines())
     assert header == ["'=1+1", "row", "time", "'@y", "'@y_fitted", "'@y_residual", "row_"]
     assert [line[:3] for line in lines] == [["'-2+3", "7.0", "0.0"], ['a,"b"', "8.0", "0.5"]]
+
+
+@pytest.mark.parametrize("name", ["fitted.csv", "fitted.parquet"])
+def test_a_full_disk_is_named_and_leaves_no_part_of_the_file(tmp_path, name):
+    x, limits = np.random.default_rng(0).random((100_000, 1)), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
+    try:
+        with pytest.raises(WorkerError, match="free some space"):
+            write_fitted(tmp_path / name, Problem(x, (), ("t",), ("y",), x), x)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
