@@ -26,6 +26,7 @@ SIGNATURE = Signature("simulator", ("value", "act"), ("product", "pid"), ("a", "
 ACTS = ["answer", "raise", "nan", "print", "token", "threads", "segfault", "exit", "kill", "hang", "freeze", "linger"]
 ONCE = 100  # added to an act: only at the first attempt
 PLACES = ["inline", "local", "ray", "grpc"]
+QUICK_ON_LOCAL = ["local", *(pytest.param(name, marks=pytest.mark.slow) for name in PLACES[2:])]
 
 apart = pytest.mark.parametrize("place", PLACES[1:], indirect=True)
 
@@ -322,7 +323,7 @@ def test_close_leaves_no_process_busy_or_idle(place, tmp_path):
     assert_all_end(tmp_path)
 
 
-@apart
+@pytest.mark.parametrize("place", QUICK_ON_LOCAL, indirect=True)
 def test_a_fit_through_a_kill_a_segfault_and_a_hang_gives_the_undisturbed_answer(place, tmp_path):
     def decay(x, theta):
         return theta[0] * np.exp(-theta[1] * x[0])
@@ -365,7 +366,7 @@ with opened(sys.argv[1], actor(pathlib.Path(sys.argv[2])), 2) as backend:
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["kill-9", "ctrl-c"])
-@pytest.mark.parametrize("where", ["local", *(pytest.param(name, marks=pytest.mark.slow) for name in PLACES[2:])])
+@pytest.mark.parametrize("where", QUICK_ON_LOCAL)
 def test_no_process_outlives_the_coordinator(where, number, tmp_path, pytestconfig):
     script = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler){COORDINATOR}"
     command = [sys.executable, "-c", script, where, tmp_path]
