@@ -92,7 +92,7 @@ def predict(
     if not 0 <= accuracy < math.inf:
         raise JobError(f"accuracy is {accuracy}. Give a fraction of the fit's rmse, or 0 to call each row.")
     if out is not None:
-        _check_out(Path(out), x)
+        check_out(Path(out), x)
     fitted = as_result(result)
     if simulate is not None:
         prepared = _of_function(simulate, fitted, x, y, options)
@@ -112,7 +112,7 @@ def predict(
     return prediction
 
 
-def _check_out(out: Path, x: Any) -> None:
+def check_out(out: Path, x: Any) -> None:
     if out.suffix not in (".csv", ".parquet") or not out.parent.is_dir():
         raise JobError(f"Cannot write predictions to {out}. Name a .csv or .parquet file in a folder that exists.")
     if isinstance(x, str | os.PathLike) and out.resolve() == Path(x).resolve():

@@ -47,6 +47,7 @@ def examples_of(page, folder):
     return subprocess.run([sys.executable, __file__, page], cwd=folder, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.timeout(900)  # a page is many commands
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     ended = examples_of(page, tmp_path)

@@ -43,6 +43,7 @@ def predict(
     print(found.to_json() if json else found, flush=True)
     if out is None:
         out = (folder if folder.is_dir() else folder.parent) / found.file_name
+        prediction.check_out(out, data)
         found.write(out)
     print(f"The predictions are in {out}", file=sys.stderr)
 

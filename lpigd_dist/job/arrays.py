@@ -84,7 +84,7 @@ def _names(arrays: Arrays, key: str) -> list[str]:
 def _name_sigma(sigma: Any, arrays: Arrays) -> Any:
     """Numbers and names for the outputs stay as they are; values for each row become columns."""
     outputs = len(_names(arrays, "outputs"))
-    if not isinstance(sigma, Sized) or isinstance(sigma, str | Mapping):
+    if isinstance(sigma, str | Mapping) or not hasattr(sigma, "__len__"):
         return sigma
     if isinstance(sigma, list | tuple) and len(sigma) <= outputs:
         entries = list(sigma)

@@ -47,10 +47,28 @@ def read_delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Iterator[Blo
         positions = locate(wanted, header, str(path), _encoding_advice(top))
         layout = Layout(str(path), separator, _width(header, top[line:], line, separator, dialect), dialect.skip_lines)
         chunk = "".join(top[line:]) + _next_chunk(stream)
+        doubtful = separator == ";" and "decimal" not in dialect.model_fields_set
         while chunk:
             cells, lines, line = _split_regular(chunk, line, layout) or _split_irregular(chunk, stream, line, layout)
-            yield pick(cells, lines, positions, layout.skip, layout.where)
+            block = pick(cells, lines, positions, layout.skip, layout.where)
+            if doubtful:
+                _refuse_thousands(block, bool(re.search(r";[-\d.]*\d,\d+[;\n]", chunk)), layout.where)
+                doubtful = False
+            yield block
             chunk = _next_chunk(stream)
+
+
+def _refuse_thousands(block: Block, decimal_commas: bool, where: str) -> None:
+    """Semicolons come from places where 1.200 is twelve hundred. It is doubtful beside 980, or beside 12,5."""
+    for cells in block.cells:
+        pointed = cells.str.contains(".", literal=True)
+        could_be = cells.str.contains(r"^\s*(0|-?[1-9]\d{0,2}(\.\d{3})?)?\s*$").all() and pointed.any()
+        if could_be and (decimal_commas or not pointed.all()):
+            row = pointed.arg_true()[0]
+            raise JobError(
+                f"{where}, line {block.lines[row]}, column {cells.name!r}: the point in {cells[row]!r} may mark "
+                'thousands. If so, remove such points; if it marks decimals, set decimal = "." in [data].'
+            )
 
 
 def _next_chunk(stream: TextIO) -> str:

@@ -15,6 +15,8 @@ import pytest
 
 from lpigd_dist.cli import main
 from lpigd_dist.examples import demo, demo_reactor
+from lpigd_dist.job.load import load_hosted
+from lpigd_dist.service.loopback import loopback_servers
 
 COMMAND = [sys.executable, "-m", "lpigd_dist"]
 JOB = """
@@ -207,3 +209,12 @@ def test_help_loads_no_heavy_library():
     loaded = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
     assert "typer" in loaded
     assert not {"numpy", "pydantic", "rich", "polars", "ray", "grpc"} & loaded
+
+
+def test_a_job_of_data_alone_is_fitted_and_predicted_on_a_server(lpigd):
+    Path("tank/client.toml").write_text(JOB.partition("[oracle]")[0])
+    with loopback_servers(load_hosted("tank").oracle, workers=[1]) as (server,):
+        there = json.loads(lpigd(f"fit tank/client.toml --on {server.url} --json").out)
+        predicted = json.loads(lpigd(f"predict lpigd-out/client tank/data.csv --on {server.url} --json").out)
+    assert there["parameters"] == pytest.approx({"size": 2, "rate": 0.7}, rel=0.02)
+    assert predicted["rmse"] == pytest.approx(there["rmse"], rel=0.01)
