@@ -46,7 +46,7 @@ def calls(
         case = draw(seed)
         contest = compare.Contest(case, judge.find_optimum(case, out / "optima"), tolerance, width, seconds)
         for outcome in contest.run(methods):
-            typer.echo(f"{case.name}, {outcome.method}: {outcome.calls:,} calls, {outcome.status}", err=True)
+            typer.echo(outcome, err=True)
             outcomes.append(outcome)
     table = display.calls_table(outcomes)
     publish(out / "calls.json", outcomes, None if as_json else table, tolerance=tolerance, width=width, seed=seed)

@@ -30,6 +30,10 @@ class Outcome:
     note: str = ""
     curve: list[tuple[int, float]] = field(default_factory=list)  # calls and error: along the fit, or for each size
 
+    def __str__(self) -> str:
+        error = "" if self.error is None else f", {self.error:.2g} away"
+        return f"{self.problem}, {self.method}: {self.status} in {self.calls:,} calls and {self.rounds:,} rounds{error}"
+
 
 @dataclass(frozen=True)
 class Contest:
