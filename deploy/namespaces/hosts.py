@@ -27,7 +27,9 @@ class Host:
 
     def start(self, command: Command, environment: Mapping[str, str], **options: Any) -> subprocess.Popen[str]:
         """Run a command here in the background, until the network is taken down."""
-        process = subprocess.Popen(self.command(command), env={**os.environ, **environment}, text=True, **options)
+        # Linux shares the CPUs out by session, so a busy host does not starve another.
+        variables = {**os.environ, **environment}
+        process = subprocess.Popen(self.command(command), env=variables, text=True, start_new_session=True, **options)
         self.stack.callback(_end, process)
         return process
 

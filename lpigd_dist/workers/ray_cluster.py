@@ -184,7 +184,7 @@ def _connected(address: str, variables: Mapping[str, str]) -> Iterator[None]:
 
 def _reread_token() -> None:
     """Ray keeps the first token that it reads for the life of the process."""
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()

@@ -13,7 +13,6 @@ import site
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from lpigd_dist.workers.keeper import PR_SET_CHILD_SUBREAPER, kill_tree, reap
 from lpigd_dist.workers.machine import available_cpus
@@ -58,7 +57,7 @@ def main(options: list[str]) -> int:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
-        command = [sys.executable, "-P", "-c", f"import {MODULE} as node; node.start()", "--block", *FREE_PORTS]
+        command = [sys.executable, "-P", "-m", "lpigd_dist.workers.ray_start", "--block", *FREE_PORTS]
         command += [f"--temp-dir={folder}", f"--num-cpus={available_cpus()}", *options]
         parent, ray = os.getppid(), os.posix_spawn(sys.executable, command, _environment(folder))
         while (code := reap(ray)) is None:
@@ -78,29 +77,6 @@ def _environment(folder: Path) -> dict[str, str]:
     token = Path.home() / ".ray" / "auth_token"
     defaults = HEALTH_CHECKS | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {})
     return {**defaults, **os.environ, **QUIET, **home}
-
-
-def start() -> None:
-    from ray.scripts.scripts import start as ray_start
-
-    os.environ["RAY_START_HOOK"] = f"{MODULE}.trim"
-    ray_start.main(prog_name="ray start")
-
-
-def trim(parameters: Any, head: bool) -> None:
-    """Turn off what `ray start` has no option for."""
-    from ray._private import services
-    from ray._private.node import Node
-
-    del os.environ["RAY_START_HOOK"]
-    # Even when it is told its address, Ray looks up the route to a public DNS server, here and in its agents.
-    look_up = services.get_node_ip_address
-    services.get_node_ip_address = lambda address=None: parameters.node_ip_address or look_up(address)
-    os.environ.update(LOOPBACK)  # the node's processes are told where to listen, so for them it ends that look-up alone
-    if not any(option.startswith("--ray-client-server-port") for option in sys.argv):
-        parameters.ray_client_server_port = None  # its default port is fixed
-    if parameters.include_dashboard is False:
-        Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]  # a second of every start
 
 
 if __name__ == "__main__":
