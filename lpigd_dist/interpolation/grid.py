@@ -36,7 +36,7 @@ KERNELS: dict[str, Callable[[Array], Array]] = {
 MAX_DEGREE = 20  # beyond it, rounding swamps a polynomial through evenly spaced nodes
 MAX_NODES = 10_000_000  # every iteration calls every node, so a larger grid is no shortcut
 MAX_WEIGHTS = 500_000_000  # 6 GB as a sparse array
-CHUNK_WEIGHTS = 2**16  # weights computed at a time: the work arrays then stay in the CPU's cache
+CHUNK_WEIGHTS = 2**17  # weights computed at a time: the work arrays then stay in the CPU's cache
 ROUNDING = 1e-9  # lets 2mh = 3.9999999999999996 count as 4
 
 
@@ -73,10 +73,13 @@ class Grid:
     def size(self, d: int) -> int:
         return int(self.points) ** d
 
-    def nodes(self, indices: Indices, d: int) -> Array:
-        """(k, d): the nodes with these numbers, the last axis counting fastest."""
-        strides = self.points ** np.arange(d - 1, -1, -1)
-        return (indices[:, None] // strides % self.points + 1) / self.points
+    def positions(self, d: int) -> Indices:
+        """(m^d, d): each node's place on each axis, from 0, the last axis counting fastest."""
+        return np.arange(self.size(d))[:, None] // self._strides(d) % self.points
+
+    def corners(self, x: Array) -> Indices:
+        """(n,): the first node of each row's window."""
+        return self._window(self._centre(x))[0] @ self._strides(x.shape[1])
 
     def weights(self, x: Array) -> sparse.csr_array:
         """(n, m^d): w* for the rows x, (n, d), of the unit cube."""
@@ -92,13 +95,19 @@ class Grid:
         """These rows' nonzero weights, their columns, and how many each row has."""
         axes = [self._axis_terms(column) for column in x.T]
         weights = _sum_of_products([terms for _, terms in axes], len(x))
-        corner, offsets = np.zeros(len(x), np.int32), np.zeros(1, np.int32)
+        corner, offsets = np.zeros(len(x), np.intp), np.zeros(1, np.intp)
         for first, terms in axes:
             corner = corner * self.points + first
             offsets = np.add.outer(offsets * self.points, np.arange(terms.shape[1])).ravel()
         used = weights != 0
-        columns = np.add.outer(corner, offsets, dtype=np.int32)
+        columns = np.add.outer(corner.astype(np.int32), offsets.astype(np.int32))
         return weights[used], columns[used], np.count_nonzero(used, axis=1)
+
+    def _strides(self, d: int) -> Indices:
+        return self.points ** np.arange(d - 1, -1, -1)
+
+    def _centre(self, x: Array) -> Array:
+        return np.clip(x, self.bandwidth, 1 - self.bandwidth)
 
     def _window(self, centre: Array) -> tuple[Indices, Indices]:
         """The first and last node, counted from 0, with |u| <= 1. The formula's own comparison settles a tie."""
@@ -113,7 +122,7 @@ class Grid:
 
     def _axis_terms(self, x: Array) -> tuple[Indices, Array]:
         """Each row's first node on one axis, (n,), and K(y) P_k(y) P_k(x) for its window, (l + 1, window, n)."""
-        centre = np.clip(x, self.bandwidth, 1 - self.bandwidth)
+        centre = self._centre(x)
         first, last = self._window(centre)
         nodes = first + np.arange((last - first).max() + 1)[:, None]
         # x rides along as one more point, of weight zero, so that the recurrence evaluates P_k there too.
@@ -144,7 +153,7 @@ def _sum_of_products(axes: list[Array], n: int) -> Array:
     for terms in axes[-2:0:-1]:
         products = [np.einsum("kan,kbn->abn", terms[: t + 1], within[t::-1]) for t in range(len(terms))]
         within = np.reshape(products, (len(terms), -1, n))
-    return np.einsum("kan,kbn->abn", axes[0], within[::-1]).reshape(-1, n).T
+    return (axes[0].T.copy() @ within[::-1].transpose(2, 0, 1).copy()).reshape(n, -1)
 
 
 def grid_weights(
@@ -164,7 +173,7 @@ def grid_weights(
             f"{n:,} rows with up to {(grid.window + 1) ** d:,} weights each are above the limit of {MAX_WEIGHTS:,} "
             "weights. Lower bandwidth, or pass fewer rows at a time."
         )
-    return grid.nodes(np.arange(grid.size(d)), d), grid.weights(rows)
+    return (grid.positions(d) + 1) / points, grid.weights(rows)
 
 
 def _unit_rows(x: ArrayLike) -> Array:
