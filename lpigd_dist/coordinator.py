@@ -87,10 +87,10 @@ class _Fit(Observer):
                 self._rounds = Rounds(backend, scheduler, self._record, job.method.max_calls, self)
                 ending = self._solve(self._rounds)
             except BudgetSpent as spent:
-                reason = f"stopped by max_calls = {job.method.max_calls:,}: {spent}."
+                reason = f"Stopped by max_calls = {job.method.max_calls:,}: {spent}."
                 ending = "budget", f"{reason} {self._go_on('Raise it and run again')}"
             except KeyboardInterrupt:
-                ending = "interrupted", f"stopped by a signal. {self._go_on('Run it again')}"
+                ending = "interrupted", f"Stopped by a signal. {self._go_on('Run it again')}"
             except (OracleError, WorkerError) as error:
                 self._interruption.hold_back()
                 self._report_failure(error)

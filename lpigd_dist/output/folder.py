@@ -61,7 +61,7 @@ class Folder:
         if self._solution is None or standing.history[-1:] != self._last_step:
             self._solution, self._last_step = solution(), standing.history[-1:]
         current = self._solution
-        message = "the fit was still running at this time. If it has since been killed, run it again to go on."
+        message = "The fit was still running at this time. If it has since been killed, run it again to go on."
         page = fit_page(standing.result(current, "interrupted", message), standing, current.nodes, "unfinished")
         with suppress(WorkerError):  # no reason to stop the calls while the journal can still take them
             self._store(page)

@@ -74,7 +74,7 @@ def fit_page(result: Result, standing: Standing, nodes: Array, verdict: str) -> 
         predicted=_section(rows.predicted(), len(rows.outputs), MOST_OUTPUTS),
         residuals=_section(rows.residuals(), len(rows.outputs) * len(rows.abscissae), MOST_RESIDUAL_PLOTS),
         nodes=_section(rows.nodes(nodes), len(rows.pairs), MOST_NODE_PLOTS),
-        convergence=Section(list(_convergence(result.history, standing.tolerance))),
+        convergence=Section(list(_convergence(result, standing.tolerance))),
         workers=_workers(standing),
     )
 
@@ -175,9 +175,11 @@ class _Rows:
             yield Plot(x.axis, y.axis, marks)
 
 
-def _convergence(history: Sequence[Step], tolerance: float | None) -> Iterator[Plot]:
-    steps = history[:: -max(1, len(history) // MOST_STEPS)][::-1]
-    calls = np.array([step.calls for step in steps], dtype=float)
+def _convergence(result: Result, tolerance: float | None) -> Iterator[Plot]:
+    """The iterations and then the result, since calls go on after the last step."""
+    shown = result.history[:: max(1, len(result.history) // MOST_STEPS)]
+    steps: list[Step | Result] = [*shown, result]
+    calls = np.array([*(step.calls for step in shown), result.oracle_calls + result.replayed_calls], dtype=float)
     across = Scale.around(calls, np.zeros(1), log=False)
     errors = np.array([step.error_estimate or np.nan for step in steps], dtype=float)
     losses = np.array([step.loss for step in steps], dtype=float)

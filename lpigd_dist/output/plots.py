@@ -12,6 +12,8 @@ from lpigd_dist.calls import Array
 # The grid's size. Paths are in its cells, with y pointing down; a cell is about as wide as a dot of a scatter plot.
 COLUMNS, LINES = 120, 80
 SHADES = 6
+# It takes at least this many rows to make a cell the darkest, so that chance overlaps stay faint.
+DARKEST = 100
 # A positive quantity gets a logarithmic axis if it spans this ratio and its mean lies in this share of its range.
 WIDE_RATIO, LOW_MEAN = 100.0, 0.15
 # Room beyond the outermost values, as a share of their range.
@@ -112,7 +114,7 @@ def _log_ticks(low: float, high: float) -> list[float]:
 
 def _label(value: float) -> str:
     text = f"{value:.12g}"
-    if value and not 1e-3 <= abs(value) < 1e5:
+    if value and not 1e-3 <= abs(value) < 1e6:
         text = min(text, np.format_float_scientific(float(text), trim="-", exp_digits=1).replace("+", ""), key=len)
     return text.replace("-", "−")
 
@@ -126,7 +128,7 @@ def counts(columns: NDArray[np.uint8], lines: NDArray[np.uint8]) -> NDArray[np.i
 def density(style: str, rows: NDArray[np.intp]) -> list[Mark]:
     """Darker with the logarithm of the count. A single row always shows."""
     shades = np.where(
-        rows > 0, 1 + np.round((SHADES - 1) * np.log(np.maximum(rows, 1)) / np.log(max(rows.max(), 8))), 0
+        rows > 0, 1 + np.round((SHADES - 1) * np.log(np.maximum(rows, 1)) / np.log(max(rows.max(), DARKEST))), 0
     )
     # Each shade is painted over the lighter ones, so dense regions have no seams.
     return [

@@ -1,6 +1,5 @@
 """The closing table: each parameter to the precision that its standard error supports."""
 
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -15,11 +14,8 @@ MOST_PARAMETERS = 50
 PLAIN_DIGITS = 6
 # A double holds no more.
 FLOAT_DIGITS = 16
-
-ROBUST_ADVICE = (
-    "Use the robust errors: the residuals are correlated or unequal, "
-    "which makes the plain ones up to {ratio:.1f} times too small."
-)
+# Values of these powers of ten need no exponent; their errors follow suit while the zeros can be counted.
+FIXED_POWERS, FIXED_ERROR_POWERS = range(-4, 6), range(-7, 6)
 
 
 @dataclass(frozen=True)
@@ -34,13 +30,14 @@ class Table:
 def rounded(value: float, error: float | None, *others: float | None) -> tuple[str, ...]:
     """The value, down to the second digit of its error; then each error to two digits."""
     if not error:
-        return f"{value:.{PLAIN_DIGITS}g}", *(_two_digits(each) for each in (error, *others))
+        return f"{value:.{PLAIN_DIGITS}g}", *(_two_digits(each, False) for each in (error, *others))
     last = _exponent(error) - 1
     value = round(value, -last) + 0.0  # adding zero drops the sign of -0.0
     first = _exponent(value, FLOAT_DIGITS) if value else last + 1
     last = max(last, first + 1 - FLOAT_DIGITS)
-    text = f"{value:.{max(-last, 0)}f}" if -4 <= first < 6 else f"{value:.{first - last}e}"
-    return text, *(_two_digits(each) for each in (error, *others))
+    is_fixed = first in FIXED_POWERS
+    text = f"{value:.{max(-last, 0)}f}" if is_fixed else f"{value:.{first - last}e}"
+    return text, *(_two_digits(each, is_fixed) for each in (error, *others))
 
 
 def _exponent(value: float, digits: int = 2) -> int:
@@ -48,32 +45,32 @@ def _exponent(value: float, digits: int = 2) -> int:
     return int(f"{value:.{digits - 1}e}".partition("e")[2])
 
 
-def _two_digits(error: float | None) -> str:
+def _two_digits(error: float | None, is_fixed: bool) -> str:
     if not error:
         return "-" if error is None else "0"
     first = _exponent(error)
-    return f"{round(error, 1 - first):.{max(1 - first, 0)}f}" if -4 <= first < 6 else f"{error:.1e}"
+    if is_fixed and first in FIXED_ERROR_POWERS:
+        return f"{round(error, 1 - first):.{max(1 - first, 0)}f}"
+    return f"{error:.1e}"
 
 
 def robust_ratio(result: "Result") -> float:
     """The largest ratio of a robust standard error to the plain one."""
     pairs = ((plain, result.stderr_robust.get(name)) for name, plain in result.stderr.items())
-    return max((robust / plain for plain, robust in pairs if plain and robust), default=math.nan)
+    return max((robust / plain for plain, robust in pairs if plain and robust), default=1.0)
 
 
 def parameter_table(result: "Result") -> Table:
-    ratio = robust_ratio(result)
-    columns, notes = {"stderr": result.stderr}, []
-    if ratio >= MUCH_LARGER:
+    columns = {"stderr": result.stderr}
+    if robust_ratio(result) > MUCH_LARGER:
         columns = {"stderr_robust": result.stderr_robust} | columns
-        notes.append(ROBUST_ADVICE.format(ratio=ratio))
     remarks = dict.fromkeys(result.at_bound, "at a bound") | dict.fromkeys(result.unidentified, "unidentified")
     lines = [
         (name, *rounded(value, *(errors.get(name) for errors in columns.values())), remarks.get(name, ""))
         for name, value in list(result.parameters.items())[:MOST_PARAMETERS]
     ]
-    if hidden := len(result.parameters) - len(lines):
-        notes.append(f"{hidden:,} more parameters are in the result's `parameters`.")
+    hidden = len(result.parameters) - len(lines)
+    notes = [f"{hidden:,} more parameters are in the result's `parameters`."] if hidden else []
     return Table(("parameter", "value", *columns, ""), lines, notes)
 
 

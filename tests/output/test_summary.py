@@ -11,6 +11,7 @@ from lpigd_dist.output.summary import rounded, summary
     [
         (0.412345, 0.00312, ("0.4123", "0.0031")),
         (1234.56, 123.0, ("1230", "120")),
+        (0.08, 3e-5, ("0.080000", "0.000030")),
         (9.96, 0.0996, ("9.96", "0.10")),
         (1.23456e-9, 3.2e-12, ("1.2346e-09", "3.2e-12")),
         (9.971e-9, 3.2e-12, ("9.9710e-09", "3.2e-12")),
@@ -37,7 +38,6 @@ def test_robust_errors_lead_only_where_they_are_much_the_larger(result_of):
     lines = [line.split() for line in summary(result_of(stderr_robust=np.array([0.12, 0.03]))).splitlines()]
     assert ["parameter", "value", "stderr_robust", "stderr"] in lines
     assert ["a", "1.23", "0.12", "0.020"] in lines
-    assert any("6.0" in line for line in lines)
 
 
 def test_the_verdict_comes_first_and_doubts_are_named(result_of):
