@@ -27,7 +27,10 @@ REFUSALS = {
 # gRPC reports these as UNAVAILABLE, like a server that is down, but no waiting mends them.
 TLS_MISTAKES = {
     "CERTIFICATE_VERIFY_FAILED": "its certificate is expired or not trusted. Name its authority with --ca",
-    "Hostname Verification": "its certificate is for another name. Use a name or address that the certificate lists",
+    **dict.fromkeys(
+        ("Hostname Verification", "not in peer certificate"),  # the words of newer and older releases
+        "its certificate is for another name. Use a name or address that the certificate lists",
+    ),
     "WRONG_VERSION_NUMBER": "it does not speak TLS. Start it with --tls-cert and --tls-key, or use grpc://",
 }
 
