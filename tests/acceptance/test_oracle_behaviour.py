@@ -17,6 +17,8 @@ from tests.acceptance.reference import (
     on_all_rows,
 )
 
+SEEDS = pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+
 
 @pytest.fixture(scope="module")
 def plain():
@@ -43,7 +45,7 @@ def test_outputs_printed_with_five_digits_are_enough(plain):
     assert_agrees(fit(lambda x, theta: float(f"{decay(x, theta):.4e}"), x, y), reference)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@SEEDS
 def test_a_monte_carlo_oracle_gets_more_nodes_so_that_its_noise_averages_out(plain, seed):
     x, y, reference = plain
     # Over k nodes this noise moves theta by 0.02 sqrt(3 * 4000 / k) standard errors: 0.1 takes about 500.
@@ -52,7 +54,7 @@ def test_a_monte_carlo_oracle_gets_more_nodes_so_that_its_noise_averages_out(pla
     assert result.nodes > 2 * fit(decay, x, y).nodes
 
 
-@pytest.mark.parametrize("seed", range(3))
+@SEEDS
 def test_an_oracle_too_noisy_for_the_tolerance_stalls_and_says_how_near_it_got(plain, seed):
     x, y, reference = plain
     result = fit(monte_carlo(0.025, seed), x, y, vectorized=True, tolerance=0.01, seed=seed)
