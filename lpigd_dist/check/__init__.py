@@ -14,7 +14,8 @@ from lpigd_dist.job.validation import listing
 from lpigd_dist.output.record import Record
 from lpigd_dist.output.summary import counted, duration, printable
 from lpigd_dist.rounds import Rounds
-from lpigd_dist.solver.layout import own_sites
+from lpigd_dist.solver.caller import Caller
+from lpigd_dist.solver.layout import own_sites, shared_sites
 from lpigd_dist.workers.scheduler import Observer, Scheduler, Span
 
 FORMAT = 1
@@ -54,17 +55,18 @@ class Checkup:
         ]
         cost = self.forecast
         lines = {
-            "data": f"{counted(self.rows, 'row')}, which need {self.distinct:,} calls for one pass",
-            "oracle": f"ran at {self.rows_tried} of them, in {counted(self.oracle_calls, 'call')}"
-            + ("; returns its own Jacobian" if self.has_jacobian else ""),
-            "time": f"{_time(self.seconds_per_call)} per call",
+            "data": f"{counted(self.rows, 'row')}; one pass over them is {counted(self.distinct, 'call')}",
+            "checked": f"{counted(self.oracle_calls, 'call')} at {self.rows_tried} of those places",
+            "one call": _time(self.seconds_per_call) + (", with its own Jacobian" if self.has_jacobian else ""),
             "repeat": "gave the same values" if self.repeatable else "gave other values",
             "noise": ", ".join(noises) or "none above rounding",
-            "forecast": "{:,} to {:,} calls".format(*cost.calls)
-            + ", {} to {} in the oracle".format(*map(_time, cost.seconds))
-            + f" on {counted(self.workers, 'worker')}",
-            "all rows": "{:,} to {:,} calls".format(*cost.all_rows_calls),
+            "forecast": "{:,} to {:,} calls, {} to {}".format(*cost.calls, *map(_time, cost.seconds))
+            + f" in the oracle on {counted(self.workers, 'worker')}",
         }
+        if not cost.no_saving:
+            rough = f"{cost.calls_if_rough:,} calls, {_time(cost.seconds_if_rough)}"
+            lines["if rough"] = f"as many as {rough}, should the model have kinks, jumps or narrow peaks"
+            lines["all rows"] = "{:,} to {:,} calls without interpolation".format(*cost.all_rows_calls)
         ending = [f"warning: {warning}" for warning in self.warnings] or ["Found nothing that would spoil a fit."]
         text = "\n".join([*(f"{label:<9} {line}" for label, line in lines.items()), "", *ending])
         return "\n".join(map(printable, text.split("\n")))
@@ -88,6 +90,7 @@ def check_job(job: Job) -> Checkup:
         scheduler = Scheduler(backend, signature.width, job.timeout, duplicates=False)
         rounds = Rounds(backend, scheduler, Record(), watcher=stopwatch)
         found = rounds.drive(prober.rounds())
+        sites = rounds.drive(shared_sites(Caller(problem, prober.space), sites, job.method.seed))
         width = rounds.width
     seconds = float(np.median(stopwatch.seconds))  # a worker's first call may compile or load
     cost = forecast(problem, job.method, sites, found.has_jacobian, seconds, width)
@@ -150,6 +153,8 @@ def _about_oracle(found: Findings, relative_noise: dict[str, float], failed_call
 
 def _about_cost(job: Job, cost: Forecast, stopwatch: _Stopwatch) -> list[str]:
     warnings = [f"Interpolation will save nothing: {cost.no_saving}."] if cost.no_saving else []
+    if job.method.nodes == "grid" or job.method.optimizer not in ("auto", "gauss-newton"):
+        warnings.append("The forecast is for the default nodes and optimizer; this job's may need far more calls.")
     if job.method.max_calls is not None and job.method.max_calls < cost.calls[0]:
         warnings.append(
             f"max_calls = {job.method.max_calls:,} is below the forecast, so the fit will likely end short."

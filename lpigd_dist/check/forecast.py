@@ -1,28 +1,35 @@
-"""A range for what a fit will cost, from the job's shape alone: a few calls cannot tell how rough a model is."""
+"""A range for what the default method will cost, from the job's shape: a few calls cannot tell how rough a model is.
 
-import math
+The constants follow the fits of `lpigd bench calls`. Set them anew when the solver's appetite changes.
+"""
+
 from dataclasses import dataclass
 
 from lpigd_dist.interpolation.sites import Sites
 from lpigd_dist.solver.problem import Method, Problem
+from lpigd_dist.solver.setting import WIDE
 
-# Each pair is an easy fit's and a hard one's, set against real fits of smooth and of kinked models.
-DEGREES = (2, 6)  # of the polynomial whose terms the nodes number
-CELLS = (1, 4)  # for each of up to two inputs
-JACOBIANS = (1.0, 6.0)  # taken at all nodes, in effect
-PASSES = (2.0, 10.0)  # over the nodes, for values
-ROUNDS = (10, 100)
-# Iterations of a solver that calls every row.
-ALL_ROWS_ITERATIONS = (4, 20)
-DEFAULT_TOLERANCE = Method().tolerance
+# A smooth model of d inputs typically takes NODES * d ** NODE_GROWTH nodes.
+NODES, NODE_GROWTH = 20, 1.5
+# Calls at each node: for its values, for each parameter's differences, and for a gradient oracle.
+VALUE_CALLS, SLOPE_CALLS, GRADIENT_CALLS = 3.0, 1.3, 12.0
+# Calls grow as this power of 1 / tolerance, and by this factor when many workers trade calls for rounds.
+TOLERANCE_GROWTH, WIDE_GROWTH = 0.2, 2.0
+# Smooth models fall within this factor of the typical count; kinks and jumps cost this much more again.
+SPREAD, ROUGH = 4.0, 15.0
+ROUNDS = (5, 40)
+# Passes over every row that a solver without interpolation makes, each with its differences.
+ALL_ROWS_PASSES = (3, 20)
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """Low and high ends."""
+    """Pairs are low and high ends."""
 
     calls: tuple[int, int]
     seconds: tuple[float, float]  # in the oracle, on the workers at hand
+    calls_if_rough: int
+    seconds_if_rough: float
     all_rows_calls: tuple[int, int]
     no_saving: str | None  # why interpolation will save nothing
 
@@ -30,36 +37,34 @@ class Forecast:
 def forecast(
     problem: Problem, method: Method, sites: Sites, has_jacobian: bool, seconds: float, width: int
 ) -> Forecast:
-    free = sum(not parameter.fixed for parameter in problem.parameters)
-    slopes = 0 if has_jacobian or problem.y is None else free
-    d, families = _varying(sites), int(sites.family.max()) + 1
-    nodes = [
-        min(len(sites), families * math.comb(d + k, d) * c ** min(d, 2)) for k, c in zip(DEGREES, CELLS, strict=True)
-    ]
-    all_rows = [len(sites) * (1 + slopes) * count for count in ALL_ROWS_ITERATIONS]
-    calls = [n * (passes + slopes * jacobians) for n, passes, jacobians in zip(nodes, PASSES, JACOBIANS, strict=True)]
-    reason = _no_saving(problem, method, sites, nodes[0], d)
-    if reason:
-        calls = list(all_rows)
-    low, high = (_two_digits(count * method.starts) for count in calls)
-    times = [
-        seconds * max(count / width, min(rounds, count)) for count, rounds in zip((low, high), ROUNDS, strict=True)
-    ]
-    return Forecast((low, high), (times[0], times[1]), (_two_digits(all_rows[0]), _two_digits(all_rows[1])), reason)
+    """`seconds` is one call's."""
+    slopes = 0 if has_jacobian or problem.y is None else sum(not each.fixed for each in problem.parameters)
+    d = int(sum(sites.x[:, j].min() < sites.x[:, j].max() for j in sites.continuous))
+    nodes = (int(sites.family.max()) + 1) * max(1.0, NODES * d**NODE_GROWTH)
+    nodes *= (Method().tolerance / method.tolerance) ** TOLERANCE_GROWTH if d else 1
+    fewest, most = (len(sites) * (1 + slopes) * passes for passes in ALL_ROWS_PASSES)
+    reason = _no_saving(problem, method, sites, nodes)
+    typical = nodes * (GRADIENT_CALLS if problem.y is None else VALUE_CALLS + SLOPE_CALLS * slopes)
+    typical *= WIDE_GROWTH if width >= WIDE else 1
+    counts = (fewest, most, most) if reason else (typical / SPREAD, typical * SPREAD, typical * SPREAD * ROUGH)
+    low, high, rough = (_two_digits(min(count, most) * method.starts) for count in counts)
+
+    def wall(calls: int, rounds: int) -> float:
+        return seconds * max(calls / width, min(rounds, calls))
+
+    times = wall(low, ROUNDS[0]), wall(high, ROUNDS[1])
+    return Forecast((low, high), times, rough, wall(rough, ROUNDS[1]), (_two_digits(fewest), _two_digits(most)), reason)
 
 
-def _varying(sites: Sites) -> int:
-    return sum(sites.x[:, j].min() < sites.x[:, j].max() for j in sites.continuous)
-
-
-def _no_saving(problem: Problem, method: Method, sites: Sites, fewest_nodes: int, d: int) -> str | None:
+def _no_saving(problem: Problem, method: Method, sites: Sites, nodes: float) -> str | None:
     if method.nodes == "all":
         return 'nodes = "all" calls every distinct row'
-    if len(sites) > 2 * fewest_nodes:
+    if len(sites) > nodes:
         return None
     if problem.along is not None and problem.along.shape[1] > 1:
         return "each trajectory has its own signals, so each is run"
-    return f"{len(sites):,} distinct rows are hardly more than the nodes that {d} inputs need"
+    noun = "rows" if problem.along is None else "trajectories"
+    return f"{len(sites):,} distinct {noun} are no more than the nodes that they would need"
 
 
 def _two_digits(count: float) -> int:

@@ -8,12 +8,14 @@ import numpy as np
 from lpigd_dist.calls import Array, Calls, Indices
 from lpigd_dist.interpolation.sites import Sites
 from lpigd_dist.solver.caller import Asking, Caller
-from lpigd_dist.solver.noise import STATIONS, measure_noise
+from lpigd_dist.solver.noise import STATIONS, NoiseProbe, measure_noise, rounding_noise
 from lpigd_dist.solver.problem import Problem
 from lpigd_dist.solver.space import Space
 
 # Rows that are tried: some at random, then each input's extremes and each category, where models tend to fail.
 RANDOM_SITES, MOST_SITES = 2, 16
+# Distinct values from which the printed digits are counted.
+PRINTED_SITES = 4
 # Steps, as shares of a parameter's size: one like a difference step, and one like an optimiser's.
 NEAR, FAR = 1e-3, 0.2
 # A change counts if it is this many times the noise.
@@ -64,7 +66,7 @@ class Prober:
         del self.answers[_key(self.rows[0])]
         yield from self._ask(self.rows[:1], repeat=1)  # after other calls, so that state which they leave shows
         again = self.answers[_key(self.rows[0])]
-        noise = yield from measure_noise(caller, self.sites, self.ids[:1], z, len(STATIONS))
+        noise = yield from self._noise(caller)
         is_simulator = self.problem.y is not None
         self.floor = CLEAR * noise if is_simulator else 0.0
         idle, flat = yield from (self._idle_parameters() if is_simulator else self._idle_components())
@@ -82,6 +84,14 @@ class Prober:
             idle_inputs=idle_inputs,
             nearby_failure=self.failure,
         )
+
+    def _noise(self, caller: Caller) -> Asking[Array]:
+        """A short line may not move a printed value at all, so the digits are also counted in other rows."""
+        stirred = yield from measure_noise(caller, self.sites, self.ids[:1], self.space.start, len(STATIONS))
+        line = NoiseProbe.at(self.space, self.space.start, self.ids[1 : 1 + PRINTED_SITES], 2)
+        if not len(line.ids):
+            return stirred
+        return np.maximum(stirred, rounding_noise(caller, (yield from caller.ask(self.sites, line.wishes))))
 
     def _ask(self, points: Sequence[Point], repeat: int = 0) -> Asking[None]:
         new = {key: point for point in points if (key := _key(point)) not in self.answers}

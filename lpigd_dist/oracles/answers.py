@@ -75,8 +75,8 @@ class _Sheet:
 
     def write(self, lines: int | slice | Indices, block: tuple[int, ...], result: object) -> None:
         """Store one result. `block` is () for a single line and (k,) for a trajectory or a block of x."""
-        if isinstance(result, float) and self.width == 1 and not block:
-            self.values[lines, 0] = result
+        if not block and _is_plain(result, self.width):
+            self.values[lines] = result
             return
         if isinstance(result, tuple):
             if self._is_pair(result, block):
@@ -102,8 +102,8 @@ class _Sheet:
         self.jacobians[lines] = checked
 
     def _shaped(self, result: object, shape: tuple[int, ...], what: str) -> Array:
-        array = _real(result)
-        if array.shape == shape:
+        array = np.array(result) if isinstance(result, float) else _real(result)
+        if array.shape == shape or (shape[0] == 1 and array.shape == shape[1:]):
             return array
         # Axes of length one may be left out or added, since no order of the numbers is in doubt.
         if array.squeeze().shape == tuple(length for length in shape if length != 1):
@@ -147,6 +147,15 @@ def not_finite(values: Array, signature: Signature) -> str | None:
 
 def _columns(signature: Signature) -> tuple[str, ...]:
     return signature.outputs if signature.kind == "simulator" else signature.parameters
+
+
+def _is_plain(result: Any, width: int) -> bool:
+    """The usual results, which need no further check."""
+    if isinstance(result, float):
+        return width == 1
+    if type(result) is np.ndarray:
+        return result.shape == (width,) and result.dtype.kind == "f"
+    return type(result) in (tuple, list) and len(result) == width and all(isinstance(each, float) for each in result)
 
 
 def _shape(result: Any) -> tuple[int, ...]:

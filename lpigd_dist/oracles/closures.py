@@ -7,7 +7,8 @@ import hashlib
 import io
 import sys
 import types
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,15 @@ _CACHED = type(functools.cache(len))
 _CLASS_MACHINERY = {"__dict__", "__weakref__", "__module__", "__doc__", "__slotnames__", "__firstlineno__", "_abc_impl"}
 
 
-class Digest:
+def digest_of(function: Callable[..., Any], imports: Imports) -> str:
+    """It also adds what the callable uses to `imports`."""
+    try:
+        return _Digest(imports).of(function).hex()
+    except RecursionError:
+        return uuid.uuid4().hex  # what cannot be read to its end is never taken to be unchanged
+
+
+class _Digest:
     """A hash of an object by its content alone.
 
     A pickle will not do: it holds file names and line numbers, and depends on identities and on the order of sets.
@@ -52,11 +61,8 @@ class Digest:
             return list(value.items())
         match value:
             case np.ndarray() if type(value) is np.ndarray and not value.dtype.hasobject:
-                return [
-                    str(value.dtype),
-                    value.shape,
-                    hashlib.sha256(np.ascontiguousarray(value).view(np.uint8)).digest(),
-                ]
+                content = np.ascontiguousarray(value).view(np.uint8).data
+                return [str(value.dtype), value.shape, hashlib.sha256(content).digest()]
             case types.CodeType():
                 return [value.co_code, value.co_consts, value.co_names, value.co_exceptiontable]
             case types.FunctionType():
@@ -70,7 +76,7 @@ class Digest:
                 return [value.fget]
             case functools.cached_property():
                 return [value.func]
-            case staticmethod() | classmethod() | _CACHED():  # type: ignore[misc]
+            case staticmethod() | classmethod() | _CACHED():
                 return [value.__wrapped__]
             case types.MethodType():
                 return [value.__func__, value.__self__]
@@ -82,14 +88,22 @@ class Digest:
             with contextlib.suppress(ValueError):  # a cell not yet filled
                 parts.append(cell.cell_contents)
         scope = function.__globals__
-        if self._module(scope.get("__name__", "__main__"), scope.get("__file__")):
-            parts.append(vars(function))
-            for step in _instructions(function.__code__):
-                if step.opname == "IMPORT_NAME" and step.argval:
-                    self.imports.add_module(step.argval)
-                elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval != "__file__":
+        if not self._module(scope.get("__name__", "__main__"), scope.get("__file__")):
+            return parts
+        attributes, imported = [], ""
+        for step in _instructions(function.__code__):
+            match step.opname:
+                case "IMPORT_NAME" if imported := step.argval:
+                    self.imports.add_module(imported)
+                case "IMPORT_FROM" if imported:
+                    self.imports.add_module(f"{imported}.{step.argval}")
+                case "LOAD_GLOBAL" | "LOAD_NAME" if step.argval != "__file__":
                     parts.append(scope.get(step.argval))
-        return parts
+                case "LOAD_ATTR" | "LOAD_METHOD" if not step.argval.startswith("__"):
+                    attributes.append(step.argval)
+        # A notebook may have set `model.GAIN` since it imported the file.
+        own = [part for part in parts if isinstance(part, types.ModuleType) and is_own(vars(part).get("__file__"))]
+        return [*parts, vars(function), [vars(module).get(name) for module in own for name in attributes]]
 
     def _class(self, kind: type) -> list[Any]:
         module = sys.modules.get(kind.__module__)
@@ -147,22 +161,15 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callabl
     return functools.lru_cache(**parameters)(function)
 
 
-def pack(function: Callable[..., Any]) -> bytes:
-    """Pickle a callable with its module's values as they are now, or else by a name that the worker imports."""
-    module = sys.modules.get(getattr(innermost(function), "__module__", None) or "")
-    if (
-        module
-        and is_own(vars(module).get("__file__"))
-        and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
-    ):
-        cloudpickle.register_pickle_by_value(module)
-        try:
-            return _dumps(function)
-        except JobError:
-            pass  # the module holds a handle, which each worker makes anew by importing it
-        finally:
-            cloudpickle.unregister_pickle_by_value(module)
-    return _dumps(function)
+def pack(function: Callable[..., Any], modules: Iterable[str]) -> bytes:
+    """Pickle a callable with the values that these modules hold now, or else with names that the worker imports."""
+    names = set(modules) - cloudpickle.list_registry_pickle_by_value()
+    with contextlib.ExitStack() as registered, contextlib.suppress(JobError):
+        for module in (sys.modules[name] for name in names & set(sys.modules)):
+            cloudpickle.register_pickle_by_value(module)
+            registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        return _dumps(function)
+    return _dumps(function)  # a module holds a handle, which each worker makes anew by importing it
 
 
 def _dumps(function: Callable[..., Any]) -> bytes:

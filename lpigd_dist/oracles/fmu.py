@@ -14,6 +14,7 @@ from lpigd_dist.errors import JobError
 from lpigd_dist.oracles.answers import answer_each
 from lpigd_dist.oracles.bundle import Bundle, fingerprint_of
 from lpigd_dist.oracles.protocol import Evaluate, Signature
+from lpigd_dist.oracles.scratch import call_folder, sweep
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,10 @@ class FmuOracle:
         path = self.bundle.locate(self.path, folder)
         if fmpy.platform not in (platforms := fmpy.supported_platforms(str(path))):
             raise JobError(f"{self.path} has no binary for {fmpy.platform}, only {platforms}. Export it for this one.")
-        with tempfile.TemporaryDirectory(prefix="lpigd-fmu-", ignore_cleanup_errors=True) as unpacked:
-            fmpy.extract(str(path), unpacked)
-            runner = Runner(unpacked, _describe(path), self.signature, self.variables, *astuple(self.experiment))
+        sweep(scratch := Path(tempfile.gettempdir()))
+        with call_folder(scratch, timeout=None) as unpacked:
+            fmpy.extract(str(path), str(unpacked))
+            runner = Runner(str(unpacked), _describe(path), self.signature, self.variables, *astuple(self.experiment))
             yield functools.partial(answer_each, runner.call, self.signature)
 
 

@@ -40,13 +40,15 @@ class Runner:
         self.folder, self.description, self.signature = folder, description, signature
         declared = {variable.name: variable for variable in description.modelVariables}
         self.variables = {name: declared[theirs] for name, theirs in variables.items()}
+        self.signals = [variables[name] for name in signature.along[1:]]
         self.fmi3 = description.fmiVersion.startswith("3")
         default = description.defaultExperiment
         self.start_time = _first(start_time, None if signature.along[1:] else _first(default and default.startTime, 0))
         self.stop_time = _first(stop_time, default and default.stopTime, (self.start_time or 0) + 1)
-        internal = description.coSimulation and description.coSimulation.fixedInternalStepSize
+        cosimulation = description.coSimulation
+        internal = cosimulation and cosimulation.fixedInternalStepSize
         self.step_size = _first(step_size, internal or None, (default and default.stepSize) or None)
-        self.any_step = not internal and getattr(description.coSimulation, "canHandleVariableCommunicationStepSize", 0)
+        self.any_step = not internal and cosimulation and cosimulation.canHandleVariableCommunicationStepSize
         self.tolerance = _first(tolerance, default and default.tolerance)
         self.log: deque[str] = deque(maxlen=10)
 
@@ -96,7 +98,7 @@ class Runner:
         size = self.step_size or (spacing / DEFAULT_STEPS if not self.signature.along else None)
         nudge = max(NUDGE * min(spacing, size or spacing), 4 * math.ulp(times[-1]))
         signals = rows[:, 1:].tolist()
-        self._initialise(fmu, {**values, **self._signal_values(signals[0])}, start)
+        self._initialise(fmu, values | dict(zip(self.signals, signals[0], strict=True)), start)
         now, outputs = start, []
         for i, time in enumerate(times):
             now = self._advance(fmu, now, time, size or (math.inf if self.any_step else spacing))
@@ -108,9 +110,6 @@ class Runner:
             outputs.append([getter() for getter in getters])
         fmu.terminate()
         return np.array(outputs, dtype=float)
-
-    def _signal_values(self, row: list[float]) -> dict[str, float]:
-        return {self.variables[name].name: value for name, value in zip(self.signature.along[1:], row, strict=True)}
 
     def _initialise(self, fmu: Any, values: dict[str, Any], start: float) -> None:
         if not self.fmi3:
@@ -149,8 +148,10 @@ class Runner:
     def _integrate(self, fmu: Any, values: dict[str, Any], start: float, rows: Array) -> Array:
         """Model exchange. A time given twice is an event, so the integrator stops at each row and holds its signals."""
         times, outputs = rows[:, 0], [self.variables[name].name for name in self.signature.outputs]
-        signals = self._signal_values(list(np.repeat(rows[[0, *range(len(rows))], 1:], 2, axis=0)[1:-1].T))
-        table = np.rec.fromarrays([np.repeat(times, 2), *signals.values()], names=["time", *signals])
+        held = np.repeat(rows[[0, *range(len(rows))], 1:], 2, axis=0)[1:-1]  # at each time, the old and the new
+        table = np.ascontiguousarray(np.c_[np.repeat(times, 2), held]).view(
+            [(name, float) for name in ("time", *self.signals)]
+        )
         stop = max(times[-1], start + NUDGE)
         result = simulation.simulate_fmu(
             self.folder,
@@ -161,7 +162,7 @@ class Runner:
             output_interval=self.step_size or (stop - start) / max(1, DEFAULT_STEPS // 10 // len(times)),
             relative_tolerance=self.tolerance or DEFAULT_TOLERANCE,
             start_values=values,
-            input=table.view(np.ndarray),
+            input=table[:, 0],
             output=outputs,
         )
         slack = SAME_TIME * (stop - start) / len(times)

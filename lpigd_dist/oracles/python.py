@@ -18,7 +18,7 @@ from lpigd_dist.calls import Array, Calls, Replies
 from lpigd_dist.errors import JobError, OracleError
 from lpigd_dist.oracles.answers import CallFailed, answer_blocks, answer_each
 from lpigd_dist.oracles.bundle import Bundle, absolute, fingerprint_of
-from lpigd_dist.oracles.closures import Digest, innermost, pack
+from lpigd_dist.oracles.closures import digest_of, innermost, pack
 from lpigd_dist.oracles.imports import Imports
 from lpigd_dist.oracles.protocol import Evaluate, Signature
 
@@ -37,11 +37,12 @@ class Reference:
 class Carried:
     """A callable that a worker unpickles only once the modules that it needs can be found."""
 
-    def __init__(self, function: Function | bytes) -> None:
+    def __init__(self, function: Function | bytes, by_value: Sequence[str] = ()) -> None:
         self._function = function
+        self._by_value = by_value
 
     def __reduce__(self) -> tuple[type["Carried"], tuple[bytes]]:
-        return Carried, (self._function if isinstance(self._function, bytes) else pack(self._function),)
+        return Carried, (self._function if isinstance(self._function, bytes) else pack(self._function, self._by_value),)
 
     def load(self) -> Function:
         return pickle.loads(self._function) if isinstance(self._function, bytes) else self._function
@@ -136,7 +137,11 @@ def python_oracle(
         content = f"{target.module}:{target.name}"
     else:
         imports = Imports()
-        target, content = Carried(function), Digest(imports).of(function).hex()
+        content = digest_of(function, imports)
+        # A package's modules stay by name: copies of some would break isinstance among them.
+        loose = [name for path, name in imports.files.items() if "." not in name and path.stem != "__init__"]
+        home = getattr(innermost(function), "__module__", None)
+        target = Carried(function, [name for name in imports.files.values() if name in loose or name == home])
     bundle = Bundle.of(folder, [*imports.files, *files])
     roots = [_root(path, name) for path, name in imports.files.items()]
     modules = frozenset(name.partition(".")[0] for name in imports.files.values())

@@ -1,4 +1,4 @@
-"""A fresh folder for each call of a command."""
+"""A fresh folder for each call of a command, or for a worker's unpacked FMU."""
 
 import contextlib
 import fcntl

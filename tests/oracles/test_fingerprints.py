@@ -3,6 +3,7 @@ import functools
 import os
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -130,3 +131,18 @@ def test_a_scripts_fingerprint_is_the_same_in_another_process_and_folder(tmp_pat
         return subprocess.check_output([sys.executable, script], env=os.environ | {"PYTHONHASHSEED": seed})
 
     assert run("1", SCRIPT) == run("2", f"tolerance = 0.01\n{SCRIPT}") != run("3", SCRIPT.replace("1, 4]", "1, 5]"))
+
+
+def test_a_value_set_on_an_imported_module_counts(tmp_path):
+    model = types.ModuleType("model")
+    model.__file__ = str(write(tmp_path, {"model.py": "def simulate(): return GAIN"}) / "model.py")
+    exec((tmp_path / "model.py").read_text(), vars(model))
+    seen = set()
+    for model.GAIN in (1, 2):
+        seen.add(build(simulate=lambda x, theta: model.simulate()).fingerprint())
+    assert len(seen) == 2
+
+
+def test_values_too_deep_to_read_never_count_as_unchanged():
+    function = closure(functools.reduce(lambda inner, _: [inner], range(5000), []))
+    assert build(simulate=function).fingerprint() != build(simulate=function).fingerprint()

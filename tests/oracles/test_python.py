@@ -136,6 +136,7 @@ def test_a_closure_runs_in_a_worker_that_imports_nothing_heavy(tmp_path):
     ("setting", "answer"),
     [
         ("import model; model.GAIN = 10; function = model.simulate", 60),
+        ("import model; model.GAIN = 10; function = lambda x, theta: model.simulate(x, theta)", 60),
         ("import locked; function = locked.simulate", 2),
         ("import functools\n@functools.cache\ndef mesh(): return 9\nfunction = lambda x, theta: mesh()", 9),
     ],
