@@ -64,7 +64,7 @@ class Dispatcher:
         self._orders: list[Order] = []  # those with calls waiting, oldest first
         self._flights: dict[str, _Flight] = {}
         self._turns = itertools.count(1)
-        self._last_turn: dict[Account, int] = {}
+        self._last_turn: dict[Account | str, int] = {}  # of accounts and of workers
         self._draining = False
         self._stopped = False
 
@@ -118,6 +118,7 @@ class Dispatcher:
 
     def _feed(self) -> None:
         idle = [worker for worker in self._backend.workers() if worker not in self._flights]
+        idle.sort(key=lambda worker: self._last_turn.get(worker, 0), reverse=True)
         while True:
             for order in [order for order in self._orders if self._draining or not order.account.allowance(1)]:
                 self._hand_back(order)
@@ -145,7 +146,7 @@ class Dispatcher:
         self._orders.remove(order)
         if order.waiting:
             self._orders.append(order)
-        self._last_turn[order.account] = next(self._turns)
+        self._last_turn[order.account] = self._last_turn[worker] = next(self._turns)
         order.account.calls += len(span)
         calls = _cut(order.calls, span)
         self._flights[worker] = _Flight(order, span, calls, time.monotonic())

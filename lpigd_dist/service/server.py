@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import signal
 import time
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from lpigd_dist.workers.local import LocalBackend
 SERVICE = oracle_pb2.DESCRIPTOR.services_by_name["Oracle"].full_name
 TICK_SECONDS = 0.2  # two of these pass before a change to the tokens file holds
 USAGE_SECONDS = 60.0  # between the log's lines on each connected client's usage
+LATE_WORKER_SECONDS = 15.0  # once one worker is set up, the others may delay serving by this much
 FLUSH_SECONDS = 2.0  # for the last replies to leave
 
 logger = logging.getLogger(__name__)
@@ -95,8 +97,11 @@ class _Server:
 
     async def _set_up(self, backend: LocalBackend) -> None:
         """A broken oracle is an error now, and not at the first call."""
-        while not backend.workers() and not self._signals:
+        deadline = math.inf
+        while len(backend.workers()) < backend.width() and time.monotonic() < deadline and not self._signals:
             backend.wait(TICK_SECONDS)
+            if backend.workers():
+                deadline = min(deadline, time.monotonic() + LATE_WORKER_SECONDS)
             await asyncio.sleep(0)
 
     async def _tend(self, servicer: Servicer, working: asyncio.Future[None], done: Callable[[], bool]) -> None:
