@@ -114,6 +114,10 @@ class Stake:
     def pointwise(cls, cell: Cell, exposure: float) -> "Stake":
         return cls(cell, np.zeros((len(cell.regression.basis), 1)), exposure)
 
+    def scaled(self, factor: float) -> "Stake":
+        """For an error this many times as large."""
+        return Stake(self.cell, self.goal * factor, self.exposure * factor**2)
+
     def exposed(self, factor: float) -> "Stake":
         return Stake(self.cell, self.goal, self.exposure * factor)
 
@@ -140,7 +144,7 @@ class Stake:
         return float(np.sum((self.cell.regression.doubt.T @ self.goal) ** 2)) + self.exposure * self.mean_variance
 
     def picks(self, taken: Indices, bonus: Array | float, rng: np.random.Generator) -> Iterator[tuple[float, int]]:
-        """Further nodes with the cost that each removes, greedily, after those already `taken`.
+        """Further nodes with the cost that each removes: those already `taken`, then the best, one by one.
 
         This is a pivoted Cholesky factorisation of the error's covariance over the candidates.
         """
@@ -156,11 +160,8 @@ class Stake:
         while unused.any():
             gains = np.einsum("ij,ij->i", covariance, covariance) / (np.maximum(variance, 0) + blur)
             merit = gains * bonus if gains.any() else variance
-            pick = forced[-1] if forced else int(np.where(unused, merit, -np.inf).argmax())
-            if forced:
-                forced.pop()
-            else:
-                yield float(gains[pick]), int(candidates[pick])
+            pick = forced.pop() if forced else int(np.where(unused, merit, -np.inf).argmax())
+            yield float(gains[pick]), int(candidates[pick])
             pivot = np.sqrt(max(variance[pick], 0) + blur)
             factor = (doubt @ doubt[pick] - factors[:, pick] @ factors) / pivot
             covariance -= np.outer(factor, covariance[pick] / pivot)

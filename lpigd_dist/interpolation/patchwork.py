@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,7 +19,7 @@ def shard_spans(sites: Sites, limit: int) -> Iterator[tuple[int, int]]:
     """The first `limit` sites, cut into shards."""
     cuts = np.searchsorted(sites.line_start, np.arange(0, sites.line_start[limit], SHARD_LINES))
     cuts = np.unique(np.r_[cuts, limit]).tolist()
-    return zip(cuts[:-1], cuts[1:], strict=True)
+    return pairwise(cuts)
 
 
 @dataclass

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.spatial import ConvexHull
 
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.basis import FEW_LEVELS, Frame, input_frame, useful_degrees
@@ -14,6 +15,7 @@ from lpigd_dist.interpolation.sites import Sites
 SAMPLE = 600  # sites that stand for a cell, as candidate nodes and for its mean error
 OUTERMOST = 100  # more candidates from the rim, which a random sample misses
 RIM_DIRECTIONS = 24
+HULL_SITES, MOST_CORNERS = 200_000, 100
 SKEWED = 4.0  # a positive input that spans this ratio may be smoother in its logarithm
 THIN = 0.2  # inputs whose least spread is this share of their largest lie near a surface
 TURN_PRICE = 1.5  # log-likelihood that each axis of a frame fitted to the values has to earn
@@ -34,6 +36,10 @@ class Region:
     def x(self) -> Array:
         return self.sites.coordinates(self.members)
 
+    def among(self, ids: Indices) -> Indices:
+        """Those of these sites that are members."""
+        return ids[self.members[np.minimum(np.searchsorted(self.members, ids), len(self) - 1)] == ids]
+
     @cached_property
     def top_degree(self) -> Indices:
         return useful_degrees(self.x)
@@ -48,14 +54,25 @@ class Region:
         if len(self) <= SAMPLE + OUTERMOST:
             return self.members
         u = self.plain_frame(self.x)
-        u -= u[:SAMPLE].mean(axis=0)
-        variances, axes = np.linalg.eigh(u[:SAMPLE].T @ u[:SAMPLE] / SAMPLE)
-        rounded = u[SAMPLE:] @ (axes / np.sqrt(np.maximum(variances, 1e-12)))
+        rounded = _rounded(u)[SAMPLE:]
         far = np.argpartition(np.einsum("ij,ij->i", rounded, rounded), -OUTERMOST)[-OUTERMOST:]
-        directions = np.random.default_rng(0).normal(size=(RIM_DIRECTIONS, u.shape[1]))
+        directions = np.random.default_rng(0).normal(size=(RIM_DIRECTIONS, rounded.shape[1]))
         reaches = [*u[SAMPLE:].T, *(() if u.shape[1] == 1 else (rounded @ direction for direction in directions))]
         rim = [end for reach in reaches for end in (reach.argmin(), reach.argmax())]
         return self.members[np.r_[:SAMPLE, SAMPLE + np.union1d(far, rim)]]
+
+    @cached_property
+    def hull(self) -> Indices:
+        """The corners of the members' convex hull. With many inputs, or many corners, the most prominent ones."""
+        members = np.union1d(self.members[:HULL_SITES], self.candidates)
+        u = _rounded(self.plain_frame(self.sites.coordinates(members)))
+        if 1 < u.shape[1] <= 3 and len(u) > u.shape[1] + 1:
+            corners = ConvexHull(u, qhull_options="QJ").vertices
+            if len(corners) <= MOST_CORNERS:
+                return members[corners]
+            members, u = members[corners], u[corners]
+        directions = np.random.default_rng(0).normal(size=(MOST_CORNERS, u.shape[1]))
+        return members[np.unique([(u @ direction).argmax() for direction in directions])]
 
     @cached_property
     def outline(self) -> Array:
@@ -111,8 +128,6 @@ class Region:
         u = regression.basis.frame(self.outline[: SAMPLE // 3])
         coefficients = regression.coefficients(values)
         coefficients[regression.basis.powers.sum(axis=1) < 2] = 0.0
-        if coefficients.shape[1] > len(coefficients):
-            coefficients = np.linalg.qr(coefficients.T, mode="r").T
         base = regression.basis.on_cube(u)
         slopes = np.array([coefficients.T @ (regression.basis.on_cube(u + h) - base) for h in 1e-4 * np.eye(len(u.T))])
         slopes = (slopes - slopes.mean(axis=2, keepdims=True)).reshape(len(slopes), -1)
@@ -149,3 +164,11 @@ class Region:
             gaps = gaps[(gaps >= least) & (gaps <= len(u) - least)]
             for gap in {gaps[np.abs(gaps - share * len(u)).argmin()] for share in CUT_SHARES if len(gaps)}:
                 yield int(axis), float(ordered[gap - 1 : gap + 1].mean())
+
+
+def _rounded(u: Array) -> Array:
+    """Coordinates in which the points spread equally in every direction in which they spread at all."""
+    sample = u[: 10 * SAMPLE] - u[: 10 * SAMPLE].mean(axis=0)
+    variances, axes = np.linalg.eigh(sample.T @ sample / len(sample))
+    wide = variances > 1e-12 * variances.max()
+    return (u - u[: 10 * SAMPLE].mean(axis=0)) @ (axes[:, wide] / np.sqrt(variances[wide]))

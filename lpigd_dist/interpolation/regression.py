@@ -78,7 +78,7 @@ def regress(frame: Frame, x: Array, values: Array, noise: float, decay: Array, s
     """
     evidence = _Evidence(frame, frame(x), values, noise)
     best = evidence.weigh(decay)
-    for _ in range(steps if evidence.spread > 0 else 0):
+    for _ in range(steps if evidence.spread > 1e-140 else 0):
         move = evidence.scoring_step(best)
         trial = evidence.weigh(best.decay + move)
         if trial.misfit > best.misfit:
@@ -98,6 +98,11 @@ def unlearnt(frame: Frame, x: Array, planned: int) -> Regression:
     return evidence.weigh(usual_decay(frame))
 
 
+def narrowed(values: Array) -> Array:
+    """No more columns than lines, with the same products between lines."""
+    return np.linalg.qr(values.T, mode="r").T if values.shape[1] > len(values) else values
+
+
 def _terms_for(nodes: int) -> int:
     return int(TERMS_A_NODE * nodes) + SPARE_TERMS
 
@@ -107,9 +112,7 @@ class _Evidence:
 
     def __init__(self, frame: Frame, u: Array, values: Array, noise: float) -> None:
         self.frame, self.u = frame, u
-        self.values = values - values.mean(axis=0)
-        if values.shape[1] > len(values):
-            self.values = np.linalg.qr(self.values.T, mode="r").T
+        self.values = narrowed(values - values.mean(axis=0))
         self.spread = float(np.linalg.norm(self.values) / np.sqrt(len(values)))
         self.noise = min(noise / (2 * self.spread), 1.0) if self.spread > 0 else 0.0
         self.freedom = max(len(values) - 1, 1)
@@ -145,7 +148,7 @@ class _Evidence:
         seen = at.q @ at.q.T
         explained = np.sum((at.q @ at.innovations(self.values)) ** 2, axis=1)
         expected = falls.T @ np.diag(seen)
-        slope = self.freedom * (falls.T @ explained) / explained.sum() - expected
+        slope = self.freedom * (falls.T @ explained) / (explained.sum() + 1e-300) - expected
         slope += self.firmness @ (at.decay - self.usual)
         fisher = 2 * (falls.T @ seen**2 @ falls - np.outer(expected, expected) / self.freedom) + self.firmness
         free = (at.decay > self.least) | (slope < 0)

@@ -13,7 +13,9 @@ class Table:
     data: Array = field(default_factory=lambda: np.zeros(0))  # (lines, ...)
 
     def __getitem__(self, lines: Indices) -> Array:
-        return self.data[np.searchsorted(self.lines, lines)]
+        at = np.searchsorted(self.lines, lines)
+        assert np.array_equal(self.lines[at], lines), "a node has no value"
+        return self.data[at]
 
     def holds(self, lines: Indices) -> Array:
         return np.isin(lines, self.lines)

@@ -10,125 +10,161 @@ from dataclasses import replace
 import numpy as np
 
 from lpigd_dist.calls import Array, Indices
-from lpigd_dist.interpolation.adaptive import Interpolant, buy, exposure
+from lpigd_dist.interpolation.adaptive import Interpolant, exposure
 from lpigd_dist.interpolation.cell import Stake
+from lpigd_dist.interpolation.market import buy
 from lpigd_dist.interpolation.patchwork import KEPT_SITES, Moments
+from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.adaptive_weights import AdaptiveWeights, Sensitivities
 from lpigd_dist.solver.nodes import EMPTY, Doubt, Known
 from lpigd_dist.solver.reducer import Sums
 from lpigd_dist.solver.setting import Setting
 
 FEW_ROWS = 40  # no more sites than this are all nodes
+FIRST_NODES = 5
 SAMPLED_ABOVE = 3 * KEPT_SITES  # with more sites, the search finds its way on a sample first
-UNCANCELLED = 0.1  # errors of the values are never trusted to cancel in the sum to below this share
-UNCANCELLED_SLOPES = 0.5
+UNCANCELLED, UNCANCELLED_SLOPES = 0.1, 0.5  # errors are never trusted to cancel in the sum to below this share
+SHARP_MARGIN = 1.5  # a smooth prior understates the error beside a kink
 GROWTH, WIDE_GROWTH = 0.6, 1.5  # of a cell's nodes in one round
-VALUE_AUDITS, SLOPE_AUDITS = 3, 1  # at the least
+AUDITS = 3  # at the least
+MATERIAL = 0.3  # times the tolerance: a smaller miss, against a typical residual or slope, is no reason to look closer
 ONE = np.ones((1, 1))
 
 
 class AdaptiveNodes:
     def __init__(self, setting: Setting) -> None:
         self.sites, self._setting = setting.sites, setting
-        rng = np.random.default_rng(setting.method.seed)
-        measured, p = setting.measured, len(setting.space)
-        lines = self.sites.line_start[-1] // len(self.sites)
-        first = 5 if measured is None else max(-(-(p + 2) // (lines * measured.y.shape[1])), 4)
-        if setting.wide:
-            first = 2 * max(first, len(self.sites.continuous) + 3)
-        if setting.method.nodes == "all" or len(self.sites) <= FEW_ROWS:
-            first = len(self.sites)
+        rng, measured, first = np.random.default_rng(setting.method.seed), setting.measured, _first_nodes(setting)
         self._values = Interpolant(self.sites, first, rng)
         self._slopes = None if measured is None else Interpolant(self.sites, first, rng)
-        sampled = len(self.sites) > SAMPLED_ABOVE and not len(self._values.patchwork.exact)
-        in_order = measured.take(self.sites.rows) if measured else None
-        self.weights = AdaptiveWeights(
-            self._values.patchwork, None, in_order, KEPT_SITES if sampled else len(self.sites)
-        )
+        cells = self._values.patchwork
+        limit = KEPT_SITES if len(self.sites) > SAMPLED_ABOVE and not len(cells.exact) else len(self.sites)
+        self.weights = AdaptiveWeights(cells, None, measured.take(self.sites.rows) if measured else None, limit)
         self._stakes: tuple[list[Stake], list[Stake]] = [], []
-        self._suspects, self._rank, self._own_slopes, self._searched = EMPTY, p, False, False
+        self._suspects = self._witnesses = self._tested = EMPTY
+        self._rank, self._own_slopes, self._searched = len(setting.space), False, False
 
     def wanted(self) -> tuple[Indices, Indices]:
         if self._slopes is None:
-            return self._values.wanted, EMPTY
-        if self._own_slopes:
-            self._slopes.include(self._values.wanted)
+            return np.union1d(self._values.wanted, self._witnesses), EMPTY
         sloped = self._slopes.wanted
         self._values.include(sloped)
-        return self._values.wanted, sloped
+        valued = np.union1d(self._values.wanted, self._witnesses)
+        if self._own_slopes:
+            self._slopes.include(self._values.wanted)
+            return np.union1d(valued, self._slopes.wanted), EMPTY
+        return valued, sloped
+
+    def tested(self) -> Indices:
+        return self._tested
 
     def learn(self, known: Known) -> None:
-        if self._slopes is None:
-            noise = float(np.linalg.norm(np.dot(np.diag(known.noise), known.whiten))) if known.whiten.ndim else 0.0
-            self._values.learn(known.values, lambda g: np.dot(g, known.whiten)[:, :, None], noise)
-            cells = self._values.patchwork
-            if cells.cells != self.weights.value_cells.cells or len(cells.exact) != len(self.weights.value_cells.exact):
-                self.weights = replace(self.weights, value_cells=cells)
-            return
-        self._own_slopes = not known.slope_noise.any()
-        importance, noise = known.importance[:, None], float(np.linalg.norm(known.noise * known.importance))
-        strays = self._values.learn(known.values, lambda f: f[..., None] * importance, noise)
-        slope_noise = noise * float(np.linalg.norm(known.slope_noise @ known.whiten))
-        self._slopes.learn(known.slopes, lambda J: J @ known.whiten * importance, slope_noise)
-        self._strays = strays
-        self.weights = replace(self.weights, value_cells=self._values.patchwork, slope_cells=self._slopes.patchwork)
+        self._witnesses = self._tested = EMPTY
+        self._values.learn(known.values, known.scaled, known.scaled_noise)
+        if self._slopes is not None:
+            self._own_slopes = not known.slope_noise.any()
+            noise = known.scaled_noise * float(np.linalg.norm(known.slope_noise @ known.whiten))
+            self._slopes.learn(known.slopes, lambda J: J @ known.whiten * known.importance[:, None], noise)
+        cells = self._values.patchwork, self._slopes.patchwork if self._slopes else None
+        if self._slopes is not None or cells[0].cells != self.weights.value_cells.cells or not cells[0].cells:
+            self.weights = replace(self.weights, value_cells=cells[0], slope_cells=cells[1])
 
     def doubt(self, known: Known, sums: Sums) -> Doubt:
         found: Sensitivities = sums.moments
         self._suspects, self._rank = found.suspects, max(known.whiten.shape[1], 1) if known.whiten.ndim else 1
+        least_miss = MATERIAL * min(self._setting.method.tolerance, 0.2)
         if self._slopes is None or found.slopes is None:
-            values = self._values.stakes(known.values, lambda g: np.dot(g, known.whiten)[:, :, None], found.values, ONE)
-            slopes = []
-            whitened = known.noise[:, None] * known.whiten if known.whiten.ndim else known.noise * known.whiten
-            exact, floor = _noise_cost(found.values, ONE, np.sum(whitened**2, keepdims=True).ravel())
+            values, slopes = self._values.stakes(known.values, known.scaled, found.values, ONE), []
+            noise = _noise_cost(found.values, ONE, np.array([known.scaled_noise**2]))
+            least_miss *= np.sqrt((self._rank if known.whiten.ndim else len(sums.gradient)) / len(self.sites.rows))
         else:
             values = self._values.stakes(known.values, lambda f: f[..., None], found.values, known.whiten)
             slopes = self._slopes.stakes(known.slopes, lambda J: J @ known.whiten, found.slopes, ONE)
+            slopes = _scaled(slopes, self._check_slopes(self._slopes, known, least_miss))
             in_slopes = known.noise**2 * np.sum((known.slope_noise @ known.whiten) ** 2)
-            exact, floor = _noise_cost(found.values, known.whiten, known.noise**2) + _noise_cost(
-                found.slopes, ONE, in_slopes
-            )
-        values = [stake.exposed(max(UNCANCELLED**2 * stake.sites_a_node, 1.0)) for stake in values]
+            noise = _noise_cost(found.values, known.whiten, known.noise**2) + _noise_cost(found.slopes, ONE, in_slopes)
+        ratios = self._values.check(known.values, known.values, known.scaled, max(least_miss, 6 * known.scaled_noise))
+        sharp = self._values.sharp or bool(self._slopes and self._slopes.sharp)
+        values = [stake.exposed(max(UNCANCELLED**2 * stake.sites_a_node, 1.0)) for stake in _scaled(values, ratios)]
+        if sharp:
+            values, slopes = ([stake.scaled(SHARP_MARGIN) for stake in stakes] for stakes in (values, slopes))
         self._stakes = values, slopes
-        pointwise = sum(stake.exposure * stake.mean_variance for stake in slopes)
+        blur = sum(stake.exposure * stake.mean_variance for stake in slopes) / self._rank
         from_slopes = sum(stake.exposed(UNCANCELLED_SLOPES**2).cost for stake in slopes)
-        error = exact + from_slopes + sum(stake.cost for stake in values)
-        return Doubt(*np.sqrt([max(error, floor), floor, pointwise / self._rank, from_slopes]).tolist())
+        (at_exact, floor), from_values = noise, sum(stake.cost for stake in values)
+        error, floor, blur, from_slopes = np.sqrt(
+            [max(at_exact + from_slopes + from_values, floor), floor, blur, from_slopes]
+        ).tolist()
+        return Doubt(error, floor, blur, from_slopes, sharp)
 
     def refine(self, goal: float, blur: float) -> bool:
         values, slopes = self._stakes
         growth = WIDE_GROWTH if self._setting.wide else GROWTH
+        price, paid = 1.0 if self._own_slopes else len(self._setting.space) + 1.0, self._values.wanted
+        if self._slopes is not None:
+            blurred = [Stake.pointwise(stake.cell, stake.exposure) for stake in slopes]
+            buy(self._slopes.offers(blurred, price, paid, growth), blur**2 * self._rank)
+            self._values.include(self._slopes.wanted)
         offers = self._values.offers(values, 1.0, EMPTY, growth)
-        if self._slopes is None:
-            return buy(offers, sum(offer.cost for offer in offers) - goal**2)
-        price = 1.0 if self._own_slopes else len(self._setting.space) + 1.0
-        paid = self._values.wanted
-        self._slopes.include(self._strays)
-        blurred = [Stake.pointwise(stake.cell, stake.exposure) for stake in slopes]
-        sharper = self._slopes.offers(blurred, price, paid, growth)
-        bought = buy(sharper, sum(offer.cost for offer in sharper) - blur**2 * self._rank)
-        offers += self._slopes.offers([stake.exposed(UNCANCELLED_SLOPES**2) for stake in slopes], price, paid, growth)
-        return buy(offers, sum(offer.cost for offer in offers) - goal**2) or bought
+        if self._slopes is not None:
+            offers += self._slopes.offers(
+                [stake.exposed(UNCANCELLED_SLOPES**2) for stake in slopes], price, paid, growth
+            )
+        buy(offers, goal**2)
+        return self._pending
 
     def audit(self, thorough: bool) -> bool:
         if thorough and not self._searched:
             self.forget_audits()
         wider, self._searched = (len(self._suspects) // 4 if thorough else 0), self._searched or thorough
-        asked = self._values.audit(VALUE_AUDITS + wider, self._suspects[: 1 + wider])
+        rough = self._values.rough or bool(self._slopes and self._slopes.rough)
+        new, self._witnesses = self._values.audit(AUDITS + wider, self._suspects[: 1 + wider], rough)
         if self._slopes is not None:
-            asked |= self._slopes.audit(SLOPE_AUDITS + wider, np.r_[self._strays, self._suspects[:wider]])
-        return asked
+            rim = self._slopes.witnesses(rough)
+            if self._own_slopes:
+                self._witnesses = np.union1d(self._witnesses, rim)
+            elif len(new) or len(rim):
+                known = self._values.wanted if rough else new
+                self._tested = np.setdiff1d(np.union1d(known, rim), self._slopes.wanted)
+        return self._pending or bool(len(self._witnesses) or len(self._tested))
 
     def forget_audits(self) -> None:
-        for interpolant in (self._values, self._slopes):
-            if interpolant is not None:
-                interpolant.forget_audits()
+        for interpolant in filter(None, (self._values, self._slopes)):
+            interpolant.forget_audits()
 
     def widen(self) -> bool:
         sampled = self.weights.limit < len(self.sites)
         if sampled:
             self.weights = replace(self.weights, limit=len(self.sites))
         return sampled
+
+    @property
+    def _pending(self) -> bool:
+        return any(interpolant.pending for interpolant in filter(None, (self._values, self._slopes)))
+
+    def _check_slopes(self, interpolant: Interpolant, known: Known, least_miss: float) -> Array:
+        if self._own_slopes:
+            expected = found = Table(known.slopes.lines, known.slopes.data @ known.whiten.sum(axis=1))
+        else:
+            expected, found = Table(known.slopes.lines, known.slopes.data @ known.heading), known.changes
+        typical = np.sqrt(np.mean(np.sum((expected.data * known.importance) ** 2, axis=1)))
+        noise = known.scaled_noise * (1 + np.linalg.norm(known.slope_noise @ known.heading)) * (not self._own_slopes)
+        return interpolant.check(expected, found, known.scaled, max(least_miss * typical, 6 * noise))
+
+
+def _first_nodes(setting: Setting) -> int:
+    sites = setting.sites
+    if setting.method.nodes == "all" or len(sites) <= FEW_ROWS:
+        return len(sites)
+    first = FIRST_NODES
+    if setting.measured:  # more numbers than parameters
+        numbers = setting.measured.y.shape[1] * int(sites.line_start[-1]) // len(sites)
+        first = max(first, -(-(len(setting.space) + 2) // numbers))
+    return 2 * max(first, len(sites.continuous) + 3) if setting.wide else first
+
+
+def _scaled(stakes: list[Stake], factors: Array) -> list[Stake]:
+    return [stake.scaled(factor) for stake, factor in zip(stakes, factors, strict=True)]
 
 
 def _noise_cost(moments: Moments, whiten: Array, variance: Array) -> Array:

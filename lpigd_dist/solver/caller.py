@@ -45,8 +45,9 @@ class Caller:
         ids = np.concatenate([ids for ids, _ in wishes])
         if not len(ids):
             return [Answer(Table(), None, np.zeros(0)) for _ in wishes]
-        thetas = np.array([self.space.theta(z) for _, z in wishes])
-        index = np.repeat(np.arange(len(wishes)), [len(ids) for ids, _ in wishes])
+        points = [z for wished, z in wishes if len(wished)]
+        thetas = np.array([self.space.theta(z) for z in points])
+        index = np.repeat(np.arange(len(points)), [len(wished) for wished, _ in wishes if len(wished)])
         along = None if sites.along is None else tuple(sites.along[family] for family in sites.family[ids])
         calls = Calls(sites.x[ids], thetas, index, along, needs_all=True)
         self.calls += len(calls)
@@ -54,7 +55,7 @@ class Caller:
         if found := self._failure(calls, replies):
             call, failure = found
             error = CallFailed(self._describe(sites, ids[call], calls, call, failure))
-            error.z = wishes[index[call]][1]
+            error.z = points[index[call]]
             raise error
         answers, start = [], 0
         for wished, z in wishes:

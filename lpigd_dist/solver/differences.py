@@ -4,7 +4,7 @@ Steps go along the axes of the covariance, so that a direction which the data ha
 not lost in the oracle's noise. They are as short as that noise allows, and never cross a bound.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from lpigd_dist.solver.space import Space
 SHORT = 0.2  # of the accuracy sought, in standard errors: the step when noise allows it
 LEAST, SMALL, LARGE = 1e-6, 1e-4, 0.15  # of a parameter's size: the first step, the most without noise, the most ever
 NOISE_SHARE = 0.15  # of the accuracy sought, that noise in the slopes may take
+MOST_RETREATS = 4  # for each parameter
 BIAS_SHARE = 0.15  # and that a one-sided difference may take
 
 
@@ -25,6 +26,8 @@ class Stencil:
     z: Array
     ahead: Array  # (p, p), a point in each line
     behind: Array
+    heading: Array  # (p,): a move that mixes all the others, for audits
+    retreats: int = 0
 
     @classmethod
     def of(cls, space: Space, z: Array, moves: Array, central: bool) -> "Stencil":
@@ -35,7 +38,9 @@ class Stencil:
 
         moves = np.where(inside(z + moves), moves, -moves)
         behind = np.where(inside(z - moves) & central, z - moves, z)
-        return cls(z, *(np.array([space.snapped(point) for point in side]) for side in (z + moves, behind)))
+        ahead, behind = (np.array([space.snapped(point) for point in side]) for side in (z + moves, behind))
+        mixed = np.random.default_rng(0).uniform(0.5, 1.0, len(z)) @ (ahead - z) / np.sqrt(len(z))
+        return cls(z, ahead, behind, space.snapped(z + mixed) - z)
 
     @property
     def points(self) -> list[Array]:
@@ -58,9 +63,20 @@ class Stencil:
             behind[..., index] = value
         return (np.stack(values[: len(self.z)], axis=-1) - behind) @ self.inverse
 
-    def shortened(self, space: Space, factor: float) -> "Stencil":
-        """One-sided; a negative factor looks the other way."""
-        return Stencil.of(space, self.z, (self.ahead - self.z) * factor, False)
+    def avoiding(self, space: Space, refused: Array | None) -> "Stencil | None":
+        """Without a point that the oracle refused: that move goes the other way, and next time it is shortened too."""
+        if refused is None or np.array_equal(refused, self.z) or self.retreats >= MOST_RETREATS * len(self.z):
+            return None
+        moves, factor = self.ahead - self.z, -0.3 if self.retreats >= len(self.z) else -1.0
+        if np.array_equal(refused, self.z + self.heading):
+            return replace(
+                self, heading=space.snapped(self.z + factor * self.heading) - self.z, retreats=self.retreats + 1
+            )
+        ahead, behind = ((side == refused).all(axis=1) for side in (self.ahead, self.behind))
+        if not (ahead | behind).any():
+            return None
+        moves[ahead] *= factor
+        return replace(Stencil.of(space, self.z, moves, False), retreats=self.retreats + 1)
 
 
 def first_stencil(space: Space, z: Array, relative_noise: float, unseen: Array | bool = False) -> Stencil:

@@ -13,7 +13,7 @@ from lpigd_dist.solver.conclusion import Inverse, conclude, measure_hessian, uns
 from lpigd_dist.solver.layout import own_sites, shared_sites
 from lpigd_dist.solver.problem import Iteration, Method, Problem, Solution
 from lpigd_dist.solver.reducer import Measured, Reducer
-from lpigd_dist.solver.search import Search, Standing, Status
+from lpigd_dist.solver.search import Ending, Search, Standing
 from lpigd_dist.solver.setting import Setting
 from lpigd_dist.solver.space import Space
 
@@ -34,7 +34,7 @@ class Solver:
         self._setting = Setting(problem, method, width, shards or InCoordinator(), space, sites, measured)
         self._searches = [Search(self._setting, space.start)]
         self._inverse: Inverse | None = None
-        self._ending: tuple[Status, str] = "running", ""
+        self._ending: Ending = "running", ""
 
     def steps(self) -> Steps:
         """Send it the Replies to each Calls, and None after an Iteration."""
@@ -87,7 +87,7 @@ class Solver:
         error = float(np.hypot(survey.doubt.error, survey.model.distance))
         return Iteration(self._setting.space.theta(survey.z), loss, error, len(survey.weights.nodes))
 
-    def _unless_no_minimum(self, search: Search, ending: tuple[Status, str]) -> tuple[Status, str]:
+    def _unless_no_minimum(self, search: Search, ending: Ending) -> Ending:
         survey, space = search.surveyor.survey, self._setting.space
         if ending[0] != "converged":
             return ending
@@ -103,7 +103,7 @@ class Solver:
 
     def _message(self, search: Search, standing: Standing) -> str:
         (status, reason), distance = self._ending, f"{standing.error:.2g} standard errors"
-        if status == "converged" and search.surveyor.noiseless:
+        if status == "converged" and search.surveyor.scale and search.surveyor.scale.noiseless.all():
             return "The data has no noise, and the parameters are settled to working precision."
         if status == "converged":
             return f"The answer is within an estimated {distance} of the optimum over all rows."

@@ -20,8 +20,8 @@ FIRST_RADIUS = 1.0
 POOR, GOOD = 0.25, 0.7  # shares of the predicted decrease at which the region shrinks and grows
 ENOUGH = 1e-3  # the share at which a step is taken
 LARGEST_CORRECTION = 0.5  # of the step
+MISMATCH = 0.5  # standard errors by which the interpolated loss's minimum may differ from the gradient's zero
 TRIES = 14
-NEAR = 5.0  # standard errors within which the loss's true curvature shows in the change of the gradient
 
 
 class GaussNewton:
@@ -39,16 +39,18 @@ class GaussNewton:
         survey, space = surveyor.survey, surveyor.space
         model = survey.quadratic
         sizes = self._sizes(surveyor)
-        for _ in range(TRIES):
+        for tried in range(TRIES):
             damping = self._damping(model, sizes)
-            move = model.minimum(model.gradient, damping, None if damping.any() else self._bend(surveyor))
+            move = model.minimum(model.gradient, damping)
+            if not (tried or damping.any()) and (correction := surveyor.curvature.correction(model)) is not None:
+                curved = model.minimum(model.gradient, correction=correction)
+                move = curved if np.linalg.norm(curved / sizes) <= self._radius else move
             if np.array_equal(space.snapped(survey.z + move), survey.z):
                 break
             trial = yield from surveyor.attempt(survey.z + move)
             gain = self._gain(surveyor, move, trial)
             if trial and gain < POOR:
-                taken = trial.point.z - survey.z
-                surprise = trial.sums.gradient - model.gradient - model.root.T @ (model.root @ taken)
+                surprise = model.surprise(trial.point.z - survey.z, trial.sums.gradient)
                 corrected = model.minimum(model.gradient + surprise, damping)
                 if np.linalg.norm((corrected - move) / sizes) < LARGEST_CORRECTION * np.linalg.norm(move / sizes):
                     second = yield from surveyor.attempt(survey.z + corrected)
@@ -83,11 +85,14 @@ class GaussNewton:
         if trial is None:
             return -np.inf
         survey = surveyor.survey
-        model, mismatch = survey.quadratic, survey.doubt.from_slopes
+        model, mismatch = survey.quadratic, 0.0 if survey.weights.exact else max(MISMATCH, 2 * survey.doubt.error)
         slack = 3 * surveyor.noise_norm + 1e-14 * abs(survey.loss)
-        if model.distance < 10 * mismatch:
+        mismatch += survey.doubt.from_slopes
+        if model.distance < 4 * mismatch:
             slack += mismatch * model.length(move)
-        return (survey.loss - surveyor.loss(trial) + slack) / max(model.decrease(move), 1e-300)
+        return (survey.loss - surveyor.loss(trial) + slack) / max(
+            model.decrease(move), -model.gradient @ move / 2, 1e-100
+        )
 
     def _damping(self, model: Quadratic, sizes: Array) -> Array:
         if np.linalg.norm(model.newton / sizes) <= self._radius:
@@ -101,18 +106,3 @@ class GaussNewton:
 
         most = np.log(np.linalg.norm(pulls) / self._radius + 1e-300) + 1
         return np.exp((brentq(excess, most - 80, most, xtol=1e-3) if excess(most - 80) > 0 else most - 80) / 2) / sizes
-
-    @staticmethod
-    def _bend(surveyor: Surveyor) -> Array | None:
-        """Large residuals add a curvature that JᵀJ lacks. The last change of Jacobian shows it along one direction."""
-        model = surveyor.survey.quadratic
-        if surveyor.secant is None or model.distance > NEAR or not model.axes.whiten.size:
-            return None
-        move, change = model.axes.root @ surveyor.secant[0], model.axes.whiten.T @ surveyor.secant[1]
-        length = np.linalg.norm(move)
-        if not 0 < length < 2 * NEAR:
-            return None
-        move, change = move / length, change / length
-        extra = np.outer(change, move) + np.outer(move, change) - (move @ change) * np.outer(move, move)
-        values, vectors = np.linalg.eigh(np.eye(len(move)) + extra)
-        return np.sqrt(np.clip(values, 0.3, 10.0))[:, None] * vectors.T

@@ -40,9 +40,9 @@ class Lbfgs:
     def _line_search(self, surveyor: Surveyor) -> Asking[Trial | None]:
         survey, space = surveyor.survey, surveyor.space
         z, gradient = survey.z, survey.sums.gradient
-        held = ((z <= space.low) & (gradient > 0)) | ((z >= space.high) & (gradient < 0))
+        held = space.held(z, gradient)
         direction = self._direction(survey, ~held)
-        while (blocked := ((z <= space.low) & (direction < 0)) | ((z >= space.high) & (direction > 0))).any():
+        while (blocked := space.held(z, -direction)).any():
             held |= blocked
             direction = self._direction(survey, ~held)
         if not direction.any():

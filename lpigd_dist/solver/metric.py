@@ -1,4 +1,4 @@
-"""Distances in standard errors: the local quadratic model, its bounded minimum, and the directions that it cannot see."""
+"""Distances in standard errors: the local quadratic model, its bounded minimum, and the directions it cannot see."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -76,12 +76,16 @@ class Quadratic:
     def decrease(self, move: Array) -> float:
         return float(-self.gradient @ move - self.length(move) ** 2 / 2)
 
-    def minimum(self, gradient: Array, damping: Array | None = None, bend: Array | None = None) -> Array:
-        """The best δ for this gradient, with |damping × δ|² / 2 added. `bend` (r, r) reshapes the whitened model."""
+    def surprise(self, move: Array, gradient: Array) -> Array:
+        """How the gradient after a move differs from what this model predicts."""
+        return gradient - self.gradient - self.root.T @ (self.root @ move)
+
+    def minimum(self, gradient: Array, damping: Array | None = None, correction: Array | None = None) -> Array:
+        """The best δ for this gradient, with |damping × δ|² / 2 added. `correction` is in whitened terms."""
         axes = self.axes
         root, target = axes.root, -axes.whiten.T @ gradient
-        if bend is not None:
-            root, target = bend @ root, np.linalg.solve(bend.T, target)
+        if correction is not None:
+            root, target = correction @ root, np.linalg.solve(correction.T, target)
         lines = [root, NULL_STIFFNESS * axes.null.T * axes.lengths**2, *([] if damping is None else [np.diag(damping)])]
         matrix = np.vstack(lines)
         lengths = np.linalg.norm(matrix, axis=0)

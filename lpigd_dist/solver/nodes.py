@@ -24,6 +24,21 @@ class Known:
     importance: Array  # (q,): one over a typical residual
     noise: Array  # (q,) of one value
     slope_noise: Array  # (any, p): an output's slopes carry its noise times a white vector times this
+    heading: Array  # (p,): a move in z
+    changes: Table  # (lines, q): what that move did to the values at the `tested` nodes
+
+    def scaled(self, values: Array) -> Array:
+        """(..., q) values to (..., q, 1), or a gradient to (..., 1, r), in units where all numbers matter alike."""
+        if len(self.slopes.lines):
+            return (values * self.importance)[..., None]
+        return np.dot(values, self.whiten)[..., None, :]
+
+    @property
+    def scaled_noise(self) -> float:
+        """The norm of the noise in one scaled line."""
+        if len(self.slopes.lines):
+            return float(np.linalg.norm(self.noise * self.importance))
+        return float(np.linalg.norm(self.whiten.T * self.noise))
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,7 @@ class Doubt:
     floor: float = 0.0  # the part that the oracle's noise would leave if every row were a node
     blur: float = 0.0  # the root mean square of the whitened Jacobian's relative error
     from_slopes: float = 0.0  # the part that makes the gradient disagree with the loss
+    sharp: bool = False  # the oracle has a kink or a jump
 
 
 NO_DOUBT = Doubt(0.0)
@@ -73,6 +89,9 @@ class Nodes(Protocol):
 
     def wanted(self) -> tuple[Indices, Indices]:
         """The nodes that need values, and those among them that need slopes."""
+
+    def tested(self) -> Indices:
+        """Nodes whose slope is wanted along one direction only, for one more call, to audit the interpolated slopes."""
 
     def learn(self, known: Known) -> None: ...
 

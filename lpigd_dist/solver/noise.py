@@ -79,9 +79,9 @@ def measure_noise(caller: Caller, sites: Sites, ids: Indices, z: Array, stations
 def rounding_noise(caller: Caller, answers: list[Answer]) -> Array:
     """(columns,): the floor that few digits set, in the units of the linked values.
 
-    Give it only answers at perturbed thetas: round starts and round inputs make round values without any rounding.
+    Put answers at perturbed thetas first: round starts and round inputs make round values without any rounding.
     """
-    raw = np.concatenate([answer.raw for answer in answers])
+    raw = np.concatenate([answer.raw for answer in answers if answer.raw.size])
     if caller.problem.y is None:
         raw = raw[:, caller.space.moving]
         return np.zeros(raw.shape[1]) if raw.shape[1] > 200 else np.sqrt(np.mean(printed_noise(raw) ** 2, axis=0))

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from lpigd_dist.calls import Array
-from lpigd_dist.interpolation.adaptive import Interpolant, buy
+from lpigd_dist.interpolation.adaptive import Interpolant
 from lpigd_dist.interpolation.cell import Stake
+from lpigd_dist.interpolation.market import buy
 from lpigd_dist.interpolation.patchwork import shard_spans
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.caller import Asking, Caller
@@ -27,18 +28,24 @@ def predict(problem: Problem, theta: Array, accuracy: Array) -> Asking[Array]:
     if not exact:
         sites = yield from shared_sites(caller, sites, 0)
     interpolant, table = Interpolant(sites, len(sites) if exact else FIRST_NODES, np.random.default_rng(0)), Table()
+    witnesses = EMPTY
+
+    def scaled(values: Array) -> Array:
+        return (values / accuracy)[..., None]
+
     while True:
-        wanted = interpolant.wanted
+        wanted = np.union1d(interpolant.wanted, witnesses)
         (answer,) = yield from caller.ask(sites, [(wanted[~table.holds(sites.line_start[wanted])], caller.space.start)])
         table = table.plus(answer.values.lines, answer.values.data)
-        interpolant.learn(table, lambda values: (values / accuracy)[..., None], 0.0)
+        interpolant.learn(table, scaled, 0.0)
         cells, stakes = interpolant.patchwork, []
-        for cell in cells.cells:
-            values = cells.at_nodes(table, cell.nodes) / accuracy
+        for cell, ratio in zip(cells.cells, interpolant.check(table, table, scaled, 1.0), strict=True):
+            values = scaled(cells.at_nodes(table, cell.nodes))
             size = np.sum(cell.amplitudes(values.reshape(len(values), -1)) ** 2) / values.shape[1]
-            stakes.append(Stake.pointwise(cell, size * len(cell.region) / len(sites)))
-        excess = sum(stake.cost for stake in stakes) - SAFETY**2
-        if not (buy(interpolant.offers(stakes, 1.0, EMPTY, GROWTH), 1.2 * excess) or interpolant.audit(AUDITS, EMPTY)):
+            stakes.append(Stake.pointwise(cell, size * len(cell.region) / len(sites)).scaled(ratio))
+        buy(interpolant.offers(stakes, 1.0, EMPTY, GROWTH), SAFETY**2)
+        witnesses = EMPTY if interpolant.pending else interpolant.audit(AUDITS, EMPTY, interpolant.rough)[1]
+        if not interpolant.pending and not len(witnesses):
             break
     coefficients, outputs = cells.coefficients(table), np.empty((len(sites.rows), len(accuracy)))
     for start, stop in shard_spans(sites, len(sites)):

@@ -5,7 +5,7 @@ its information is the covariance. Every distance in the solver is therefore in 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -49,11 +49,12 @@ class Measured:
     def take(self, rows: Indices | slice) -> "Measured":
         return Measured(self.y[rows], self.root[rows])
 
-    def typical(self) -> tuple[Array, Array]:
-        """(q,) each: the outputs' standard deviations, and the root mean square of 1 / sigma."""
+    def typical(self) -> Array:
+        """(3, q): the outputs' standard deviations, their largest sizes, and the root mean square of 1 / sigma."""
         columns = [(y[root > 0], root[root > 0]) for y, root in zip(self.y.T, self.root.T, strict=True)]
-        spread, root = np.array([(y.std(), np.sqrt(np.mean(root**2))) if len(y) else (0, 0) for y, root in columns]).T
-        return spread, root
+        return np.array(
+            [(y.std(), np.abs(y).max(), np.sqrt(np.mean(r**2))) if len(y) else (0, 0, 0) for y, r in columns]
+        ).T
 
     @classmethod
     def of(cls, problem: Problem, link: Link) -> "Measured":
@@ -167,9 +168,6 @@ class Reducer:
         if freedom <= 0:
             return np.nan
         return float(max(tally.pull.sum() - 2 * decrease, 0.0) / freedom * tally.count.sum() / max(tally.bent.sum(), 1))
-
-    def with_scale(self, scale: Array) -> "Reducer":
-        return replace(self, scale=scale)
 
     def mean_loss(self, tally: Tally) -> float:
         """Twice the loss, without the estimated scale: the mean squared residual, or the mean deviance."""

@@ -38,25 +38,29 @@ class Sampler:
         size = np.where(spread > 0, spread, np.abs(point.values.data).max(axis=0))
         return float(np.max(self.noise / np.where(size > 0, size, np.inf)))
 
-    def fill(self, point: Point, anchor: Point | None, pending: bool = True) -> Asking[None]:
-        """Values at `point` and slopes at `anchor`, in one round. Without `pending`, only for the last weights."""
+    def fill(self, point: Point, anchor: Point | None) -> Asking[None]:
+        """Values at `point` and slopes at `anchor`, in one round. Without an anchor, only the last weights' values."""
         sites = self.nodes.sites
-        valued, sloped = self.nodes.wanted() if pending else (self.nodes.weights.nodes, EMPTY)
-        stencil = anchor.stencil if anchor and not self.own_slopes else None
-        sloped = self._missing(anchor.slopes, sloped) if anchor and stencil else EMPTY
+        valued, sloped = self.nodes.wanted() if anchor else (self.nodes.weights.nodes, EMPTY)
+        stencil = anchor.stencil if anchor else None
         wishes = [(self._missing(point.values, valued), point.z)]
-        if len(sloped) and anchor and stencil:
-            wishes.append((EMPTY if anchor is point else self._missing(anchor.values, sloped), anchor.z))
-            wishes += [(sloped, z) for z in stencil.points]
+        if anchor and stencil:
+            sloped, tested = self._missing(anchor.slopes, sloped), self._missing(anchor.changes, self.nodes.tested())
+            based = self._missing(anchor.values, np.union1d(sloped, tested))
+            based = np.setdiff1d(based, valued) if anchor is point else based
+            wishes += [(based, anchor.z), (tested, anchor.z + stencil.heading), *((sloped, z) for z in stencil.points)]
         own, *rest = yield from self.caller.ask(sites, wishes)
         point.values = point.values.plus(own.values.lines, own.values.data)
         if own.slopes:
             point.slopes = point.slopes.plus(own.slopes.lines, own.slopes.data)
-        if rest and anchor and stencil:
-            base, *moved = (answer.values for answer in rest)
-            anchor.values, lines = anchor.values.plus(base.lines, base.data), moved[0].lines
-            slopes = stencil.slopes(anchor.values[lines], [table.data for table in moved])
-            anchor.slopes = anchor.slopes.plus(lines, slopes)
+        if anchor and stencil:
+            base, headed, *moved = (answer.values for answer in rest)
+            anchor.values = anchor.values.plus(base.lines, base.data)
+            if len(tested):
+                anchor.changes = anchor.changes.plus(headed.lines, headed.data - anchor.values[headed.lines])
+            if len(sloped):
+                slopes = stencil.slopes(anchor.values[moved[0].lines], [table.data for table in moved])
+                anchor.slopes = anchor.slopes.plus(moved[0].lines, slopes)
 
     def _probe(self, point: Point, valued: Indices, probed: Indices, stations: int) -> Asking[None]:
         if not len(probed):
@@ -68,7 +72,7 @@ class Sampler:
             self.own_slopes, point.slopes = True, own.slopes
         measured = probe.noise(point.values[answers[0].values.lines], answers)
         rounding: Array = np.finfo(float).eps * np.sqrt(np.mean(point.values.data**2, axis=0))
-        self.noise = np.max([measured, rounding, rounding_noise(self.caller, answers)], axis=0)
+        self.noise = np.max([measured, rounding, rounding_noise(self.caller, [*answers, own])], axis=0)
 
     def _missing(self, table: Table, ids: Indices) -> Indices:
         return ids[~table.holds(self.nodes.sites.line_start[ids])]

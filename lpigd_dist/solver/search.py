@@ -2,13 +2,14 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from lpigd_dist.calls import Array, Calls, Replies
+from lpigd_dist.calls import Array, Calls
 from lpigd_dist.solver import goal
 from lpigd_dist.solver.caller import Asking
+from lpigd_dist.solver.curvature import NEAR
 from lpigd_dist.solver.methods import NODES, OPTIMIZERS
 from lpigd_dist.solver.metric import Quadratic
 from lpigd_dist.solver.setting import Setting
@@ -16,19 +17,20 @@ from lpigd_dist.solver.survey import Survey, Trial
 from lpigd_dist.solver.surveyor import Surveyor
 
 SAFETY = 0.8  # of the tolerance, that the estimate has to reach
-INTERPOLATION_SHARE, STALE_SHARE = 0.85, 0.4  # of that; their squares leave room for the last step
-AIM = 0.8  # refinement aims this far below what is needed, to need no further round
+INTERPOLATION_SHARE, STALE_SHARE = 0.85, 0.4  # of that target; their squares leave room for the last step
+AIM = 0.7  # refinement aims this far below what is needed, to need no further round
 WORTH_A_STEP = 0.5  # the interpolation error, as a share of the step, below which the step is taken
+LOOK_AHEAD = 0.01  # with many workers, nodes are bought for a step this much shorter than the present one
+DEEPEST = 0.1  # with few, one round cuts the error to no less than this share, since theta will move
 FAR_BLUR, NEAR_BLUR = 0.3, 0.08  # relative errors of the Jacobian that steps, and standard errors, can bear
-LEAST_CURVATURE, UNKNOWN_CURVATURE, UNKNOWN_BEND = 0.05, 0.3, 3.0
-STALE_INFORMATION = 0.05  # the relative change of the Jacobian since it was taken, that standard errors can bear
-CONTRACTING = 0.3  # an old Jacobian serves while each step is this much shorter than the last
-NEAR = 10.0  # standard errors
-NOISE_MARGIN = 3.0  # a noisy oracle is followed to this multiple of the error that all rows would leave
-PATIENCE = 40  # steps that lower neither the loss nor the distance
+SHARP_REACH = 0.3  # standard errors over which the audit of a kinked oracle holds
+NOISE_MARGIN = 4.0  # a noisy oracle is followed to this multiple of the error that all rows would leave
+PATIENCE = 15  # steps that lower neither the loss nor the distance
 ESCAPE = 0.1  # of the parameters' sizes
+COUNTED = ("gd", "nesterov", "sgd", "minibatch", "svrg")  # these take exactly `iterations` steps, if that is given
 
 Status = Literal["converged", "budget", "stalled", "running"]
+Ending = tuple[Status, str]  # and why, if short of the tolerance
 
 
 @dataclass(frozen=True)
@@ -40,195 +42,131 @@ class Standing:
     error: float
 
 
+Run = Generator[Calls | Standing, Any, Ending]
+
+
 class Search:
     def __init__(self, setting: Setting, start: Array) -> None:
         self.setting, self.optimizer = setting, OPTIMIZERS[setting.method.optimizer](setting)
         self.nodes = NODES[setting.method.nodes](setting)
         self.surveyor = Surveyor(setting, self.nodes, start, self.optimizer.extrapolates)
         self.standing: Standing | None = None
-        self.steps, self.best_rank = 0, 0
-        self._last_step, self._bends, self._audit_z = np.inf, [UNKNOWN_BEND], start
-        self._remeasured, self._escaped, self._idle_steps, self._least_distance = False, False, 0, np.inf
+        self.steps = self.best_rank = self._idle_steps = 0
+        self._audit_z, self._audit_gradient = start, np.zeros(len(start))
+        self._least_distance, self._escaped = np.inf, False
 
-    def run(self) -> Generator[Calls | Standing, Replies | None, tuple[Status, str]]:
-        """Yields rounds, and the standing after each survey. Returns how it ended, and why if short of the tolerance."""
-        surveyor, planned = self.surveyor, self.setting.method.iterations
-        counted = planned is not None and self.setting.method.optimizer not in ("auto", "gauss-newton", "lbfgs")
+    def run(self) -> Run:
+        """Yields rounds of calls, and the standing after each survey."""
         while True:
-            survey = yield from surveyor.look()  # type: ignore[misc]
-            self.standing = standing = self._stand(survey)
-            yield standing
-            tolerance, doubt, distance = goal.tolerance(surveyor), survey.doubt, survey.model.distance
-            too_noisy = doubt.floor > INTERPOLATION_SHARE * SAFETY * tolerance
-            target = max(NOISE_MARGIN * doubt.floor, tolerance) if too_noisy else SAFETY * tolerance
-            surveyor.accuracy = max(tolerance, min(distance / 100, 0.3))
-            spent = planned is not None and self.steps >= planned
-            if max(distance, doubt.error) < np.sqrt(len(survey.z)) + target and self.nodes.widen():
-                continue
-            if (spent or not counted) and standing.error <= target and not self._hazy(survey):
-                if (yield from self._challenge(survey, too_noisy)):  # type: ignore[misc]
-                    continue
-                return ("converged", "") if standing.error <= tolerance else ("stalled", "the oracle is too noisy")
-            if spent:
-                return "budget", f"its {planned} iterations are used up"
-            if self.steps >= self.optimizer.most_steps and not counted:
-                return "stalled", f"{self.steps} steps were not enough"
-            needed = self._needs_nodes(survey, target)
-            refined = (needed or self.setting.wide) and self._refine(survey, target, needed)
-            stale = self._stale(survey, target)
-            if stale:
-                surveyor.refresh()
-            if stale or (
-                needed
-                and refined
-                and not (
-                    self.setting.wide and distance > max(doubt.error / 2, target / 4) and doubt.blur < 2 * FAR_BLUR
-                )
-            ):
-                continue
-            if needed and not refined and not counted and distance < max(doubt.error / 10, target / 3):
-                return (
-                    ("converged", "")
-                    if standing.error <= tolerance and not self.nodes.audit(False)
-                    else ("stalled", "these nodes are too coarse")
-                )
-            trial = yield from self.optimizer.step(surveyor)  # type: ignore[misc]
-            if trial is not None:
-                self._take(survey, trial)
-            if (trial is None or self._idle_steps > PATIENCE) and not counted:
-                if not (yield from self._recover(survey)):  # type: ignore[misc]
-                    return "stalled", "no step improves the fit"
-            elif trial is None:
-                self.steps += 1
+            self.standing = self._stand((yield from self.surveyor.look()))
+            yield self.standing
+            if ending := (yield from self._advance(self.standing)):
+                return ending
+
+    def _advance(self, standing: Standing) -> Asking[Ending | None]:
+        surveyor, survey, method = self.surveyor, standing.survey, self.setting.method
+        tolerance, doubt, distance = goal.tolerance(surveyor), survey.doubt, survey.model.distance
+        too_noisy = doubt.floor > INTERPOLATION_SHARE * SAFETY * tolerance
+        target = max(NOISE_MARGIN * doubt.floor, tolerance) if too_noisy else SAFETY * tolerance
+        surveyor.accuracy = max(tolerance, min(max(distance / 100, doubt.floor), 0.3))
+        spent = method.iterations is not None and self.steps >= method.iterations
+        counting = method.iterations is not None and method.optimizer in COUNTED and not spent
+        if max(distance, doubt.error) < np.sqrt(len(survey.z)) + target and self.nodes.widen():
+            return None
+        if standing.error <= target and not counting and doubt.blur <= self._bearable_blur(survey, target):
+            if surveyor.renew_for_errors() or (yield from self._challenge(survey, too_noisy)):
+                return None
+            return ("converged", "") if standing.error <= tolerance else ("stalled", "the oracle is too noisy")
+        if spent:
+            return "budget", f"its {method.iterations} iterations are used up"
+        if self.steps >= self.optimizer.most_steps and not counting:
+            return "stalled", f"{self.steps} steps were not enough"
+        coarse = doubt.error > max(INTERPOLATION_SHARE * target, WORTH_A_STEP * distance)
+        coarse |= doubt.blur > self._bearable_blur(survey, target)
+        refined = (coarse or self.setting.wide) and self._refine(survey, target)
+        # Many workers can take a doubtful step in the same round as the new nodes.
+        hopeful = self.setting.wide and distance > max(doubt.error / 2, target / 2) and doubt.blur < 2 * FAR_BLUR
+        if surveyor.renew_for_steps(STALE_SHARE * target) or (coarse and refined and not hopeful):
+            return None
+        if coarse and not refined and not counting and distance < max(doubt.error / 10, target / 3):
+            if standing.error > tolerance:
+                return "stalled", "these nodes are too coarse"
+            return None if self.nodes.audit(False) else ("converged", "")
+        trial = yield from self.optimizer.step(surveyor)
+        if trial is not None:
+            self._take(survey, trial)
+        elif counting:
+            self.steps += 1
+        if (trial is None or self._idle_steps > PATIENCE) and not counting and not (yield from self._recover(survey)):
+            return ("converged", "") if standing.error <= tolerance else ("stalled", "no step improves the fit")
+        return None
 
     def _stand(self, survey: Survey) -> Standing:
-        model, surveyor = survey.model, self.surveyor
-        if np.linalg.norm(self._whitened(survey, survey.z - self._audit_z)) > NEAR + survey.doubt.error:
+        model, space = survey.model, self.setting.space
+        if isinstance(model, Quadratic):
+            moved = model.length(survey.z - self._audit_z)
+        else:
+            moved = float(np.linalg.norm(np.dot(survey.sums.gradient - self._audit_gradient, model.whiten)))
+        if moved > (SHARP_REACH if survey.doubt.sharp else NEAR + survey.doubt.error):
             self.nodes.forget_audits()
-            self._audit_z = survey.z
+            self._audit_z, self._audit_gradient = survey.z, survey.sums.gradient
         if not (self.optimizer.extrapolates and isinstance(model, Quadratic)):
             return Standing(survey, survey.z, float(np.hypot(survey.doubt.error, model.distance)))
         self.best_rank = max(self.best_rank, model.axes.whiten.shape[1])
-        stencil = None if surveyor.sampler.own_slopes else surveyor.anchor.stencil
-        one_sided = (stencil.ahead - stencil.z)[~stencil.central] if stencil else []
-        misplaced = model.length(survey.z + model.newton - surveyor.anchor.z)
-        left = self._curvature * misplaced + surveyor.curvature * max(map(model.length, one_sided), default=0.0) / 2
-        left += (survey.doubt.blur + min(max(self._bends[-2:]) * model.distance, 1.0)) * model.distance
-        if left >= model.distance:  # the last step would be a guess
-            left += model.distance - (left - self._curvature * self._drift(survey))
-            left = max(left, model.distance) * (1 + max(self._curvature - 0.3, 0) * 3 if self._curvature < 1 else 3)
-            return Standing(survey, survey.z, float(np.hypot(survey.doubt.error, left)))
-        space = surveyor.space
-        z = np.select(
-            [model.newton <= model.low, model.newton >= model.high], [space.low, space.high], survey.z + model.newton
-        )
-        return Standing(survey, z, float(np.hypot(survey.doubt.error, left / (1 - min(self._curvature, 0.7)))))
+        move, left = self.surveyor.curvature.last_step(survey, self.surveyor.anchor)
+        z = np.select([move <= model.low, move >= model.high], [space.low, space.high], survey.z + move)
+        return Standing(survey, z, float(np.hypot(survey.doubt.error, left)))
 
-    @property
-    def _curvature(self) -> float:
-        """The shift of the answer for each standard error by which the Jacobian is misplaced."""
-        surveyor = self.surveyor
-        if surveyor.secant is None:
-            return UNKNOWN_CURVATURE
-        # What was measured over a long way says little of the directions that are left.
-        far = surveyor.survey.quadratic.length(surveyor.secant[0]) > NEAR
-        return max(surveyor.curvature, UNKNOWN_CURVATURE if far else LEAST_CURVATURE)
+    def _bearable_blur(self, survey: Survey, target: float) -> float:
+        return NEAR_BLUR if survey.model.distance < max(1.0, target) else FAR_BLUR
 
-    def _drift(self, survey: Survey) -> float:
-        return survey.quadratic.length(survey.z - self.surveyor.anchor.z)
-
-    @staticmethod
-    def _whitened(survey: Survey, move: Array) -> Array:
-        root = survey.sums.root
-        return root @ move if root is not None else np.zeros(1)
-
-    def _hazy(self, survey: Survey) -> bool:
-        """Whether the Jacobian is too rough or too old for standard errors."""
-        if not isinstance(survey.model, Quadratic):
-            return False
-        return survey.doubt.blur > NEAR_BLUR or self._bends[-1] * self._drift(survey) > STALE_INFORMATION
-
-    def _needs_nodes(self, survey: Survey, target: float) -> bool:
-        doubt, distance = survey.doubt, survey.model.distance
-        blur = NEAR_BLUR if distance < max(1.0, target) else FAR_BLUR
-        return doubt.error > max(INTERPOLATION_SHARE * target, WORTH_A_STEP * distance) or doubt.blur > blur
-
-    def _refine(self, survey: Survey, target: float, needed: bool) -> bool:
+    def _refine(self, survey: Survey, target: float) -> bool:
         distance, last = survey.model.distance, AIM * INTERPOLATION_SHARE * target
-        ahead = 0.02 if self.setting.wide else AIM * WORTH_A_STEP
-        aim = max(last, ahead * distance, 0.0 if self.setting.wide else survey.doubt.error / 10)
-        refined = self.nodes.refine(
-            aim, AIM * (NEAR_BLUR if distance < max(1.0, target) or self.setting.wide else FAR_BLUR)
-        )
-        if self.setting.wide and distance < NEAR:
-            self.nodes.audit(False)
-        return refined
-
-    def _stale(self, survey: Survey, target: float) -> bool:
-        if self.surveyor.anchor is self.surveyor.point:
-            return False
-        distance, drift = survey.model.distance, self._drift(survey)
-        if distance > CONTRACTING * self._last_step and distance > 2 * survey.doubt.error:
-            return True
-        if distance < target and survey.doubt.error < target and self._bends[-1] * drift > STALE_INFORMATION:
-            return True
-        return self._curvature * drift > max(STALE_SHARE * target, 3 * distance, survey.doubt.error)
+        if not self.setting.wide:
+            aim = max(last, AIM * WORTH_A_STEP * distance, DEEPEST * survey.doubt.error)
+            return self.nodes.refine(aim, AIM * self._bearable_blur(survey, target))
+        refined = self.nodes.refine(max(last / 2, LOOK_AHEAD * distance), AIM * NEAR_BLUR)
+        return (distance < 3 * NEAR and self.nodes.audit(False)) or refined
 
     def _take(self, survey: Survey, trial: Trial) -> None:
-        model, move = survey.model, trial.point.z - survey.z
-        if isinstance(model, Quadratic) and self.optimizer.extrapolates:
-            self._last_step = max(model.length(move), 1e-300)
-            unforeseen = model.whiten.T @ (trial.sums.gradient - model.gradient - model.root.T @ (model.root @ move))
-            explained = survey.doubt.blur * self._last_step + 3 * survey.doubt.floor
-            bend = max(float(np.linalg.norm(unforeseen)) - explained, 0.0) / self._last_step**2
-            self._bends = [self._bends[-1], bend if self._last_step < 3 * NEAR else max(bend, UNKNOWN_BEND / 10)]
-        better = survey.loss - self.surveyor.loss(trial) > 0.01 + 5 * self.surveyor.noise_norm
-        better |= model.distance < 0.99 * self._least_distance or not self.optimizer.extrapolates
-        self._least_distance = min(self._least_distance, model.distance)
-        self._idle_steps = 0 if better else self._idle_steps + 1
-        self.surveyor.accept(trial)
-        self.steps += 1
+        surveyor, distance = self.surveyor, survey.model.distance
+        better = survey.loss - surveyor.loss(trial) > self._real_gain(survey) or distance < 0.99 * self._least_distance
+        self._least_distance = min(self._least_distance, distance)
+        self._idle_steps = 0 if better or not self.optimizer.extrapolates else self._idle_steps + 1
+        surveyor.accept(trial)
+        self.steps += trial.steps
+
+    def _real_gain(self, survey: Survey) -> float:
+        """The least fall of the loss that is neither noise nor the last fraction of a standard error."""
+        return 5 * self.surveyor.noise_norm + (1e-9 if survey.weights.exact else 0.5)
 
     def _recover(self, survey: Survey) -> Asking[bool]:
-        """After a step that failed, improve what it rested on. False if there is nothing left to improve."""
-        surveyor = self.surveyor
+        """After steps that failed, improve what they rested on. False if there is nothing left to improve."""
+        surveyor, doubt = self.surveyor, survey.doubt
+        if self._idle_steps <= PATIENCE and surveyor.anchor is not surveyor.point:
+            surveyor.renew()
+            return True
         self._idle_steps, self._least_distance = 0, np.inf
-        if surveyor.anchor is not surveyor.point:
-            surveyor.refresh()
+        if (yield from surveyor.remeasure_noise()) or self.nodes.widen():
             return True
-        if not self._remeasured:
-            self._remeasured = True
-            yield from surveyor.sampler.remeasure(surveyor.point)
-            surveyor.refresh()
-            return True
-        self.nodes.forget_audits()
-        return self.nodes.widen() or (
-            survey.doubt.error > survey.model.distance / 1000
-            and self.nodes.refine(survey.doubt.error / 4, survey.doubt.blur / 2)
-        )
+        matters = doubt.error > survey.model.distance / 30
+        return (matters and self.nodes.refine(doubt.error / 4, doubt.blur / 2)) or self.nodes.audit(True)
 
     def _challenge(self, survey: Survey, too_noisy: bool) -> Asking[bool]:
         """Test an answer that seems good. True if there is more to look at."""
+        surveyor = self.surveyor
         null = survey.model.axes.null if isinstance(survey.model, Quadratic) else np.zeros((0, 0))
-        if self.nodes.audit(thorough=bool(null.size)):
-            return True
-        if too_noisy and not self._remeasured:
-            self._remeasured = True
-            yield from self.surveyor.sampler.remeasure(self.surveyor.point)
+        if self.nodes.audit(thorough=bool(null.size)) or (too_noisy and (yield from surveyor.remeasure_noise())):
             return True
         if self._escaped or not null.size:
             return False
         # A direction without slope may be a saddle or a plateau, which only a long step can tell.
-        sizes = self.surveyor.space.sizes(survey.z)
+        sizes, least_gain = surveyor.space.sizes(survey.z), self._real_gain(survey) + survey.model.distance**2 + 0.01
         for direction in (*null.T, *-null.T):
-            trial = yield from self.surveyor.attempt(survey.z + ESCAPE * direction / np.abs(direction / sizes).max())
-            if (
-                trial
-                and self.surveyor.loss(trial)
-                < survey.loss - 0.01 - 5 * self.surveyor.noise_norm - survey.model.distance**2
-            ):
+            trial = yield from surveyor.attempt(survey.z + ESCAPE * direction / np.abs(direction / sizes).max())
+            if trial and surveyor.loss(trial) < survey.loss - least_gain:
                 self._take(survey, trial)
-                self.surveyor.refresh()
+                surveyor.renew()
                 return True
         self._escaped = True
         return False

@@ -42,6 +42,10 @@ class Space:
         guess = np.where(self.start == 0, 1.0, np.abs(self.start))
         return np.minimum(np.where(self.log, 1.0, np.maximum(np.abs(z), guess)), self.high - self.low)
 
+    def held(self, z: Array, gradient: Array) -> Array:
+        """The parameters that this gradient presses against a bound."""
+        return ((z <= self.low) & (gradient > 0)) | ((z >= self.high) & (gradient < 0))
+
     def snapped(self, z: Array) -> Array:
         """The nearest point within the bounds that the oracle sees unrounded."""
         z = np.clip(z, self.low, self.high)

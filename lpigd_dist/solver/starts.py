@@ -1,17 +1,13 @@
 """Several searches in the same rounds, until it is clear which has found the best minimum."""
 
-from collections.abc import Generator
-
 import numpy as np
 from scipy.stats import qmc
 
 from lpigd_dist.calls import Array, Calls, Replies
 from lpigd_dist.errors import OracleError
 from lpigd_dist.solver.caller import Asking
-from lpigd_dist.solver.search import Search, Standing, Status
+from lpigd_dist.solver.search import Ending, Run, Search, Standing
 from lpigd_dist.solver.setting import Setting
-
-Run = Generator[Calls | Standing, Replies | None, tuple[Status, str]]
 
 ROUGH = 2.0  # standard errors from its minimum at which a search's loss can be compared
 MOST_STEPS = 60  # for a search to get there
@@ -28,9 +24,9 @@ def draw_starts(setting: Setting) -> Array:
     return np.array([space.start, *map(space.snapped, low + cube * (high - low))])
 
 
-def race(searches: list[Search], runs: list[Run]) -> Asking[tuple[int, tuple[Status, str] | None]]:
+def race(searches: list[Search], runs: list[Run]) -> Asking[tuple[int, Ending | None]]:
     """The best search, and its ending if it has already ended. The others are left where they are."""
-    endings: dict[int, tuple[Status, str]] = {}
+    endings: dict[int, Ending] = {}
     errors: dict[int, OracleError] = {}
     replies: dict[int, Replies | None] = dict.fromkeys(range(len(runs)))
     while replies:

@@ -20,6 +20,7 @@ class Point:
     z: Array
     values: Table = field(default_factory=Table)
     slopes: Table = field(default_factory=Table)
+    changes: Table = field(default_factory=Table)  # of the values, along the stencil's heading
     stencil: Stencil | None = None  # that the slopes were differenced with
 
 
@@ -29,6 +30,7 @@ class Trial:
 
     point: Point
     sums: Sums
+    steps: int = 1  # that the optimiser took to get there
 
 
 @dataclass(frozen=True)

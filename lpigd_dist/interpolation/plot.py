@@ -1,0 +1,26 @@
+"""A cell, with the nodes that it has asked for and not yet learnt from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lpigd_dist.calls import Indices
+from lpigd_dist.interpolation.cell import Cell
+
+NEARLY_ALL = 0.6  # a cell that needs this share of its sites takes them all, and is exact
+
+
+@dataclass
+class Plot:
+    cell: Cell
+    audited: bool = False
+    pending: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
+
+    @property
+    def nearly_all(self) -> bool:
+        return len(self.cell.nodes) + len(self.pending) >= NEARLY_ALL * len(self.cell.region)
+
+    def add(self, ids: Sequence[int] | Indices) -> None:
+        new = {*self.pending.tolist(), *map(int, ids)}.difference(self.cell.nodes.tolist())
+        self.pending = np.array(sorted(new), np.intp)

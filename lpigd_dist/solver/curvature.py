@@ -1,0 +1,81 @@
+"""What the Gauss-Newton model leaves out, as the steps have shown it, and the error that this leaves in an answer.
+
+Residuals times the model's second derivatives shift the answer in proportion to how far from it the Jacobian was
+taken (`shift`). The second derivatives alone bend a step by the square of its length (`bend`).
+"""
+
+import numpy as np
+
+from lpigd_dist.calls import Array
+from lpigd_dist.solver.metric import Quadratic
+from lpigd_dist.solver.survey import Point, Survey, Trial
+
+NEAR = 10.0  # standard errors: what was measured over a longer way says little of the directions that are left
+LEAST_SHIFT, UNKNOWN_SHIFT = 0.05, 0.25
+SHARP_SHIFT = 0.4  # rows cross a kink as theta moves, and each one jolts the gradient
+UNKNOWN_BEND, FAR_BEND = 3.0, 0.3
+FLATTEST, STEEPEST = 0.2, 100.0  # of the true curvature over the model's
+STALE_INFORMATION = 0.05  # the relative change of the Jacobian since it was taken, that standard errors can bear
+CONTRACTING = 0.3  # an old Jacobian serves while each step is this much shorter than the last
+
+
+class Curvature:
+    def __init__(self) -> None:
+        self.shift = 0.0
+        self._secant: tuple[Array, Array] | None = None  # a move of the Jacobian, and what it did to the gradient
+        self._bends, self._last_step = (UNKNOWN_BEND, 0.0), np.inf
+
+    def note_step(self, survey: Survey, trial: Trial) -> None:
+        model, move = survey.quadratic, trial.point.z - survey.z
+        self._last_step = length = max(model.length(move), 1e-100)
+        unforeseen = np.linalg.norm(model.surprise(move, trial.sums.gradient) @ model.whiten)
+        bend = max(float(unforeseen) - survey.doubt.blur * length - 3 * survey.doubt.floor, 0.0) / length**2
+        self._bends = (bend if length < 3 * NEAR else max(bend, FAR_BEND)), self._bends[0] / 2
+
+    def note_jacobian(self, survey: Survey, move: Array, change: Array) -> None:
+        """A Jacobian taken `move` further on has made this `change` in the gradient."""
+        self._secant = move, change
+        shift = np.linalg.norm(change @ survey.model.whiten) - 3 * survey.doubt.floor
+        self.shift = float(max(shift, 0.0) / max(survey.quadratic.length(move), 1e-100))
+
+    def correction(self, model: Quadratic) -> Array | None:
+        """(r, r) root of the true curvature in whitened coordinates, as far as the last change of Jacobian shows it."""
+        if self._secant is None or model.distance > NEAR / 2 or not model.axes.whiten.size:
+            return None
+        move, change = model.axes.root @ self._secant[0], self._secant[1] @ model.axes.whiten
+        length = np.linalg.norm(move)
+        if not 0 < length < NEAR:
+            return None
+        move, change = move / length, change / length
+        extra = np.outer(change, move) + np.outer(move, change) - (move @ change) * np.outer(move, move)
+        values, vectors = np.linalg.eigh(np.eye(len(move)) + extra)
+        return np.sqrt(np.clip(values, FLATTEST, STEEPEST))[:, None] * vectors.T
+
+    def last_step(self, survey: Survey, anchor: Point) -> tuple[Array, float]:
+        """The step that may be taken without a call, perhaps none, and the distance from the optimum after it."""
+        model, shift, stencil = survey.quadratic, self._trusted_shift(survey), anchor.stencil
+        one_sided = (stencil.ahead - stencil.z)[~stencil.central] if stencil else []
+        bias = min(self.shift, UNKNOWN_SHIFT) * max(map(model.length, one_sided), default=0.0) / 2
+        missed = (survey.doubt.blur + max(self._bends) * model.distance) * model.distance
+        stepped = (shift * model.length(survey.z + model.newton - anchor.z) + missed) / max(1 - shift, FLATTEST)
+        distance = model.distance
+        if (root := self.correction(model)) is not None:
+            distance = np.sqrt(max(-model.gradient @ model.minimum(model.gradient, correction=root), 0.0))
+        stayed = distance * (1 + min(shift, 1.0) / 2) + shift * model.length(survey.z - anchor.z)
+        return (model.newton, stepped + bias) if stepped < stayed else (0 * model.newton, float(stayed) + bias)
+
+    def outdates_errors(self, survey: Survey, anchor: Point) -> bool:
+        """Whether the Jacobian is too old for standard errors."""
+        return self._bends[0] * survey.quadratic.length(survey.z - anchor.z) > STALE_INFORMATION
+
+    def outdates_steps(self, survey: Survey, anchor: Point, allowed: float) -> bool:
+        """Whether the Jacobian is too old to go on with, if it may shift the answer by `allowed`."""
+        distance, error = survey.model.distance, survey.doubt.error
+        if distance > max(CONTRACTING * self._last_step, 2 * error, NEAR / 10):
+            return True
+        shifted = self._trusted_shift(survey) * survey.quadratic.length(survey.z - anchor.z)
+        return shifted > max(allowed, 3 * distance, 2 * error)
+
+    def _trusted_shift(self, survey: Survey) -> float:
+        near = self._secant is not None and survey.quadratic.length(self._secant[0]) < NEAR
+        return max(self.shift, SHARP_SHIFT if survey.doubt.sharp else LEAST_SHIFT if near else UNKNOWN_SHIFT)
