@@ -40,6 +40,8 @@ PRIVATE_SETTINGS = {
     "RAY_health_check_failure_threshold": "1000000",  # the only node may be slow, but cannot be cut off
 }
 
+logger = logging.getLogger(__name__)
+
 
 class _SharedConnection:
     """A process has one connection to Ray. Fits share it, and the last to leave closes it if one of them opened it."""
@@ -162,10 +164,16 @@ def _reach(address: str, patience: float) -> None:
 def _connected(address: str, variables: Mapping[str, str]) -> Iterator[None]:
     with _process_kept():
         import ray
-        from ray._private import ray_constants
-    try:
+        from ray._private import ray_constants, worker
+    with contextlib.ExitStack() as stack:
+        # Ray prints the cluster's warnings on standard output, which is for results, whatever `log_to_driver` says.
+        stack.enter_context(
+            patch.object(worker, "print_worker_logs", lambda data, *_: logger.debug("%s", data["lines"]))
+        )
         # Under `uv run`, Ray would upload the whole working folder.
-        with _process_kept(), patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
+        stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        stack.callback(_disconnect)
+        with _process_kept():
             os.environ.update(variables)
             _reread_token()
             try:
@@ -176,10 +184,14 @@ def _connected(address: str, variables: Mapping[str, str]) -> Iterator[None]:
                     "RAY_AUTH_TOKEN and versions of Ray and Python, and ray://HOST:PORT from outside the cluster."
                 ) from None
         yield
-    finally:
-        with _process_kept():
-            ray.shutdown()
-        _reread_token()
+
+
+def _disconnect() -> None:
+    import ray
+
+    with _process_kept():
+        ray.shutdown()
+    _reread_token()
 
 
 def _reread_token() -> None:

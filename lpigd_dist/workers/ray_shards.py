@@ -47,9 +47,8 @@ class ShardHolder:
         with threadpool_limits(1):
             return bytes(cloudpickle.dumps([function(self._shards[key][index]) for index in indices]))
 
-    def forget(self, keys: list[int]) -> None:
-        for key in keys:
-            self._shards.pop(key, None)
+    def forget(self, key: int) -> None:
+        self._shards.pop(key, None)
 
 
 class RayShards:
@@ -77,7 +76,7 @@ class RayShards:
         while self.unused:
             unused, holders = self.unused.pop()
             for holder in holders:
-                holder.forget.remote([unused])
+                _ask(holder.forget, unused)
         results: dict[int, Part] = {}
         held: dict[int, Handle] = {}
         waiting, own_times, waves, gain = list(reversed(indices)), [], 0, 0.0
@@ -91,7 +90,7 @@ class RayShards:
                 own_times.append(time.perf_counter() - start)
                 each = sum(own_times[-8:]) / len(own_times[-8:])
                 continue
-            answers = send(work, blocks, dict(zip(wave, actors, strict=False)), key, each)
+            answers = _send(work, blocks, dict(zip(wave, actors, strict=False)), key, each)
             for index, actor in zip(wave, actors, strict=False):
                 if index not in answers:
                     results[index] = work(blocks[index])
@@ -105,7 +104,7 @@ class RayShards:
         return results, held, each
 
 
-def send(
+def _send(
     work: Callable[[Block], Any], blocks: Sequence[Block], actors: Mapping[int, Handle], key: int | None, seconds: float
 ) -> dict[int, Any]:
     """Give each block to its actor, and return the answers that come."""
@@ -113,8 +112,17 @@ def send(
     futures = {}
     for index, actor in actors.items():
         place = None if key is None else (key, index)
-        futures[index] = actor.work_on.remote(packed, cloudpickle.dumps(blocks[index]), place).future()
+        futures[index] = _ask(actor.work_on, packed, cloudpickle.dumps(blocks[index]), place)
     return _answers(futures, seconds)
+
+
+def _ask(method: Any, *arguments: object) -> Future[bytes]:
+    future: Future[bytes] = Future()
+    try:
+        future = method.remote(*arguments).future()
+    except ConnectionError as error:  # of ray://
+        future.set_exception(error)
+    return future
 
 
 def _answers(futures: Mapping[int, Future[bytes]], seconds: float) -> dict[int, Any]:
@@ -129,7 +137,7 @@ class KeptShards(Generic[Block, Shard]):
 
     def __init__(self, runner: RayShards, key: int, build: Callable[[Block], Shard], blocks: Sequence[Block]) -> None:
         self._runner, self._key, self._build, self._blocks = runner, key, build, blocks
-        self._held: dict[int, Handle] = {}
+        self._held: dict[int, Handle] = {}  # for the finaliser, should the build raise
         self._here, self._held, self._build_seconds = runner.spread(build, blocks, range(len(blocks)), key)
         self._regret = 0.0  # seconds lost, over the passes, by having the shards where they are
         self._home_for_good = False
@@ -143,9 +151,7 @@ class KeptShards(Generic[Block, Shard]):
         for index, holder in self._held.items():
             shares[holder].append(index)
         packed = cloudpickle.dumps(work) if shares else b""
-        futures = {
-            own[0]: holder.work_on_kept.remote(packed, self._key, own).future() for holder, own in shares.items()
-        }
+        futures = {own[0]: _ask(holder.work_on_kept, packed, self._key, own) for holder, own in shares.items()}
         own_start = time.perf_counter()
         parts = {index: work(shard) for index, shard in self._here.items()}
         all_here = (time.perf_counter() - own_start) / max(1, len(parts)) * len(self._blocks)
@@ -185,7 +191,7 @@ class KeptShards(Generic[Block, Shard]):
         actors = [actor for actor in self._runner.actors() if actor not in avoid]
         for first in range(0, len(indices), len(actors)) if len(actors) > 1 else ():
             wave = dict(zip(indices[first:], actors, strict=False))
-            for index in send(self._build, self._blocks, wave, self._key, self._build_seconds):
+            for index in _send(self._build, self._blocks, wave, self._key, self._build_seconds):
                 self._held[index] = wave[index]
                 del self._here[index]
 

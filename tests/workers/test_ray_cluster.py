@@ -33,6 +33,9 @@ before = state()
 with contextlib.closing(open_backend(oracle, RunSettings(on=("ray",), workers=1))) as backend:
     values = Scheduler(backend, 2).run(Calls(np.ones((1, 1)), np.ones((1, 1)), np.zeros(1, int))).values
     during = state()
+    from ray._private import utils, worker
+    utils.push_error_to_driver(worker.global_worker, "test", "not JSON", worker.global_worker.current_job_id)
+    time.sleep(0.5)
     folder = os.path.dirname(sys.modules["ray"].nodes()[0]["RayletSocketName"])
     if sys.argv[1] == "kill":
         print(json.dumps([folder, [child.pid for child in psutil.Process().children(recursive=True)]]), flush=True)
