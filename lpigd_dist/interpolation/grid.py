@@ -79,7 +79,7 @@ class Grid:
 
     def corners(self, x: Array) -> Indices:
         """(n,): the first node of each row's window."""
-        return self._window(self._centre(x))[0] @ self._strides(x.shape[1])
+        return self._window(x)[0] @ self._strides(x.shape[1])
 
     def weights(self, x: Array) -> sparse.csr_array:
         """(n, m^d): w* for the rows x, (n, d), of the unit cube."""
@@ -109,12 +109,12 @@ class Grid:
     def _centre(self, x: Array) -> Array:
         return np.clip(x, self.bandwidth, 1 - self.bandwidth)
 
-    def _window(self, centre: Array) -> tuple[Indices, Indices]:
+    def _window(self, x: Array) -> tuple[Indices, Indices]:
         """The first and last node, counted from 0, with |u| <= 1. The formula's own comparison settles a tie."""
-        m, h = self.points, self.bandwidth
+        m, h, centre = self.points, self.bandwidth, self._centre(x)
         first, last = np.rint(m * (centre - h)), np.rint(m * (centre + h))
         first += (first / m - centre) / h < -1
-        last -= (last / m - centre) / h > 1
+        last -= ((last / m - centre) / h > 1) & (x <= centre)  # a row beyond 1 - h needs the node at 1
         # Rounding can lose both ends of a window that has no node to spare.
         first = np.clip(first, 1, m - self.degree)
         last = np.clip(last, first + self.degree, m)
@@ -123,7 +123,7 @@ class Grid:
     def _axis_terms(self, x: Array) -> tuple[Indices, Array]:
         """Each row's first node on one axis, (n,), and K(y) P_k(y) P_k(x) for its window, (l + 1, window, n)."""
         centre = self._centre(x)
-        first, last = self._window(centre)
+        first, last = self._window(x)
         nodes = first + np.arange((last - first).max() + 1)[:, None]
         # x rides along as one more point, of weight zero, so that the recurrence evaluates P_k there too.
         u = (np.vstack([(nodes + 1) / self.points, x]) - centre) / self.bandwidth

@@ -172,6 +172,8 @@ class Nesterov:
         end = np.clip(slope.z + step * slope.downhill, surveyor.space.low, surveyor.space.high)
         last, self._last = self._last, end
         known = self._mu is not None and self._given is not None
+        if known and last is None:
+            last = slope.z
         if last is None or (not known and slope.climbs(end - last)):
             self._streak = 0
             return end

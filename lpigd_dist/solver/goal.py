@@ -7,8 +7,9 @@ import numpy as np
 
 from lpigd_dist.solver.surveyor import Surveyor
 
-UNSEEN_FLATNESS = 4.0  # a direction that no step has taken may hide this many times the gap of those that were taken
-BEFORE_A_STEP = 1e-3  # standard errors: all that can be trusted while the curvature is unknown
+UNSEEN_FLATNESS = 4.0  # a direction that no step has taken may be this much flatter than those that were
+LEAST_STEPS = 3  # before their curvatures are believed
+UNKNOWN_CURVATURE = 1e-6  # standard errors: until then, only an answer this exact may stop the fit
 
 
 def mean_loss_unit(surveyor: Surveyor) -> float:
@@ -21,22 +22,22 @@ def mean_loss_unit(surveyor: Surveyor) -> float:
 
 
 def tolerance(surveyor: Surveyor) -> float:
-    method = surveyor.setting.method
+    method, unit = surveyor.setting.method, mean_loss_unit(surveyor)
     if method.epsilon is None:
         return method.tolerance
-    gap = _gap_at_one_standard_error(surveyor)
-    return float(np.sqrt(method.epsilon / gap)) if gap > 0 else BEFORE_A_STEP
+    if surveyor.reducer:
+        return float(np.sqrt(2 * method.epsilon / unit))
+    mu = method.mu or _measured_mu(surveyor)
+    if mu is None:
+        return UNKNOWN_CURVATURE
+    # F - F* <= |∇F|² / (2 mu), whichever way the gradient points.
+    least = np.linalg.svd(np.atleast_2d(surveyor.survey.model.whiten), compute_uv=False).min(initial=1e100)
+    return float(np.sqrt(2 * mu * method.epsilon) * least / unit)
 
 
-def _gap_at_one_standard_error(surveyor: Surveyor) -> float:
-    """The largest F - F* there; 0 if nothing tells yet."""
-    survey, unit, mu = surveyor.survey, mean_loss_unit(surveyor), surveyor.setting.method.mu
-    whiten = survey.model.whiten
-    if survey.reducer:
-        return unit / 2
-    if mu is not None:  # F - F* <= |∇F|² / (2 mu)
-        shortest = np.linalg.svd(np.atleast_2d(whiten), compute_uv=False).min(initial=np.inf)
-        return float((unit / shortest) ** 2 / (2 * mu))
-    # Had a step started at the minimum, it would have ended at a gap of move · change / 2.
-    gaps = [move @ change / (np.sum(np.dot(change, whiten) ** 2) + 1e-300) for move, change in surveyor.moves]
-    return float(UNSEEN_FLATNESS * unit / 2 * max(gaps, default=0.0))
+def _measured_mu(surveyor: Surveyor) -> float | None:
+    """From the least curvature along the last steps. None if there have been too few."""
+    curvatures = [move @ change / (move @ move) for move, change in surveyor.moves if move @ change > 0]
+    if len(curvatures) < min(LEAST_STEPS, len(surveyor.space)):
+        return None
+    return float(mean_loss_unit(surveyor) * min(curvatures) / UNSEEN_FLATNESS)

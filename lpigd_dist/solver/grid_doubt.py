@@ -19,7 +19,8 @@ SAMPLE, SAMPLE_NUMBERS = 2000, 2**21  # rows that stand for all, and the most va
 LEAST_AUDITED, AUDITED_A_NODE = 24, 0.05  # random rows
 SUSPECTS = 8  # more, where the two degrees differ most
 SLOPED_AUDITS, SLOPED_SUSPECTS = 4, 2  # those of each kind that also get slopes
-LEAST_TRUST, MOST_TRUST = 0.25, 2.0  # how far a few audited rows may scale the estimate
+MOST_TRUST = 2.0  # misses beyond this multiple of their prediction are taken as unexplained
+SURE_TRUST, CAUTION = 0.25, 5.0  # a few rows may shrink the estimate to this share; further only with this margin
 NOISE_REACH = 4.0  # a miss within this many times the oracle's noise is no fault of the grid
 UNCANCELLED = 0.3  # a small sum may be luck: errors are never trusted to cancel round one node to below this share
 
@@ -124,7 +125,8 @@ class Assessor:
         unexplained = len(layout.own.rows) * np.maximum(missed - allowed, 0.0)[self._random].mean()
         ratios = [_ratio(missed[rows], predicted[rows]) for rows in (self._random, at)]
         lower, higher = (rival_missed, missed) if layout.degrees[1] < layout.degrees[0] else (missed, rival_missed)
-        trust = np.clip(max(*ratios, response.slope_trust), LEAST_TRUST, MOST_TRUST)
+        ratio = max(*ratios, response.slope_trust)
+        trust = np.clip(ratio, min(SURE_TRUST, CAUTION * ratio), MOST_TRUST)
         return Findings(float(trust), float(unexplained), _ratio(lower[at], higher[at]))
 
 

@@ -63,7 +63,7 @@ class GridNodes:
         return self._doubt
 
     def refine(self, goal: float, blur: float) -> bool:
-        excess, method = max(self._doubt.error / goal, self._doubt.blur / max(blur, 1e-300)), self._method
+        excess, method = max(self._doubt.error / (goal + 1e-150), self._doubt.blur / (blur + 1e-150)), self._method
         as_written = None not in (method.points, method.degree, method.iterations)  # no call but the grid's
         if excess <= 1 or as_written or self.weights.exact:
             return False

@@ -61,6 +61,12 @@ def test_rows_do_not_depend_on_their_neighbours_in_a_long_input():
     np.testing.assert_allclose(weights[[4321]].toarray(), grid_weights(x[[4321]])[1].toarray(), atol=1e-14)
 
 
+@pytest.mark.parametrize(("points", "bandwidth"), [(10, 0.3), (6, 0.34), (32, 0.1)])
+def test_rows_at_the_faces_use_the_outermost_nodes(points, bandwidth):
+    weights = grid_weights([0, 1], points, 3, bandwidth)[1].toarray()
+    assert weights[0, 0] > 0.5 and weights[1, -1] > 0.5
+
+
 def test_no_rows_give_no_weights():
     assert grid_weights(np.empty((0, 2)))[1].shape == (0, 1024)
 

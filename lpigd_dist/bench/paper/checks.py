@@ -3,17 +3,19 @@
 import time
 import timeit
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lpigd_dist.bench.paper.contest import fixed_grid, standings
+from lpigd_dist.bench.paper.contest import algorithm_1, run_solver
 from lpigd_dist.bench.paper.formula import literal_weights
 from lpigd_dist.bench.paper.problem import L1, MU, Cusped
 from lpigd_dist.interpolation.grid import Grid, grid_weights
+from lpigd_dist.solver.problem import Iteration
 from lpigd_dist.theory import inexact_descent_bound
 
 DESCENT_POINTS = (8, 16, 32)  # coarse enough that the interpolation error ends the descent
+DESCENT_STEPS = 200  # enough for the bound's error term to take over
 TIMED_GRIDS = {1: Grid(32, 3, 0.1), 2: Grid(32, 3, 0.1), 3: Grid(16, 3, 0.15), 4: Grid(12, 3, 0.2)}
 FAST_ROWS, LITERAL_ROWS = 20_000, 200  # enough of each to outlast the clock's grain
 
@@ -33,8 +35,8 @@ class Descent:
 
 def lemma_4(points: int) -> Descent:
     case = Cusped()
-    run = standings(case, case.problem(), fixed_grid(case, points))
-    thetas = np.array([np.zeros(case.p), *(standing.theta for standing in run)])
+    run = run_solver(case, replace(algorithm_1(case, points), iterations=DESCENT_STEPS))
+    thetas = np.array([step.theta for step in run if isinstance(step, Iteration)])
     used = -L1 * np.diff(thetas, axis=0)  # the update (31), solved for the interpolated gradient
     errors = np.linalg.norm(used - case.mean_gradient(thetas[:-1]), axis=1)
     gaps = [case.gap(theta) for theta in thetas]

@@ -29,14 +29,15 @@ class Cusped:
     p: int = 8
     eta: float = 2.5
 
-    def rows(self) -> Array:
+    def _rows(self) -> Array:
         x = np.random.default_rng(0).random((self.n, self.d))
         x[::2] = CUSP_AT + CROWD_WIDTH * (x[::2] - 0.5)
         return x
 
+    @cached_property
     def problem(self) -> Problem:
         parameters = tuple(Parameter(f"theta{i}", 0.0) for i in range(self.p))
-        return Problem(self.rows(), parameters, tuple(f"x{j}" for j in range(self.d)))
+        return Problem(self._rows(), parameters, tuple(f"x{j}" for j in range(self.d)))
 
     def gradient(self, x: Array, theta: Array) -> Array:
         """(k, p) at the rows x, (k, d), and at one theta or one for each row."""
@@ -77,5 +78,5 @@ class Cusped:
 
     @cached_property
     def _means(self) -> tuple[Array, Array]:
-        a, b = self._coefficients(self.rows())
+        a, b = self._coefficients(self.problem.x)
         return a.mean(axis=0), b.mean(axis=0)

@@ -112,8 +112,7 @@ def run_sweeps(chosen: Sequence[Plan], limits: Limits, say: Callable[[str], None
     reached: dict[tuple[Cusped, str], dict[float, Reach]] = {}
     for number, (case, epsilons) in enumerate(goals.items(), 1):
         say(f"Problem {number} of {len(goals)}: n = {case.n:,}, d = {case.d}, p = {case.p}, eta = {case.eta:g}")
-        contest = Contest(case, epsilons, limits)
-        reached |= {(case, name): contest.run(name) for name in METHODS}
+        reached |= {(case, name): Contest(name, case, epsilons, limits).run() for name in METHODS}
 
     def curve(plan: Plan, name: str) -> Curve:
         return _curve(plan, name, [reached[point.case, name].get(point.epsilon) for point in plan.points])
