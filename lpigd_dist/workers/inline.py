@@ -35,6 +35,8 @@ class InlineBackend:
             # Someone at a terminal must see the debugger's prompt.
             target = os.dup(2) if os.isatty(0) else log
             self._prints = self._stack.enter_context(open(target, "a", buffering=1, encoding="utf-8"))  # noqa: PTH123, SIM115
+            # Ctrl-C can land inside a batch's own clean-up, which would send the fit's result to the log.
+            self._stack.enter_context(_streams_restored())
 
     def width(self) -> int:
         return self._width
@@ -77,15 +79,24 @@ class InlineBackend:
 def _printing_to(file: TextIO) -> Iterator[None]:
     """Redirect the prints of Python, of compiled code and of child processes."""
     sys.stdout.flush()
-    saved = {stream: os.dup(stream) for stream in (1, 2)}
-    try:
-        for stream in saved:
+    with _streams_restored():
+        for stream in (1, 2):
             os.dup2(file.fileno(), stream)
-        with contextlib.redirect_stdout(file), contextlib.redirect_stderr(file):
+        sys.stdout = sys.stderr = file
+        try:
             yield
+        finally:
+            file.flush()
+            ctypes.CDLL(None).fflush(None)
+
+
+@contextlib.contextmanager
+def _streams_restored() -> Iterator[None]:
+    objects, saved = (sys.stdout, sys.stderr), {stream: os.dup(stream) for stream in (1, 2)}
+    try:
+        yield
     finally:
-        file.flush()
-        ctypes.CDLL(None).fflush(None)
+        sys.stdout, sys.stderr = objects
         for stream, copy in saved.items():
             os.dup2(copy, stream)
             os.close(copy)
