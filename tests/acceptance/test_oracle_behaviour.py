@@ -55,8 +55,9 @@ def test_a_monte_carlo_oracle_gets_more_nodes_so_that_its_noise_averages_out(pla
 
 
 @SEEDS
-def test_an_oracle_too_noisy_for_the_tolerance_stalls_and_says_how_near_it_got(plain, seed):
-    x, y, reference = plain
+def test_an_oracle_too_noisy_for_the_tolerance_stalls_and_says_how_near_it_got(seed):
+    x, y = measurements(800)
+    reference = on_all_rows(lambda theta: decay(x, theta) - y)
     result = fit(monte_carlo(0.025, seed), x, y, vectorized=True, tolerance=0.01, seed=seed)
     assert result.status == "stalled"
     assert re.search("nois[ey]", result.message)

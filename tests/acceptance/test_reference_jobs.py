@@ -17,9 +17,10 @@ CALLS = {
     "quake_times": (15_000, 8000),
     "skin_logistic": (20_000, 4000),
 }
+SLOW = {"power_plant", "quake_times"}
 
 
-@pytest.fixture(params=CALLS)
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CALLS])
 def job(request, shared_jobs):
     folder = shared_jobs / request.param
     for package in ["pandas", *(folder / "requirements.txt").read_text().split()]:
