@@ -59,7 +59,13 @@ def listed_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
             raise JobError(f"[oracle]: nothing matches {pattern!r} in {folder}. Paths are relative to the job file.")
         for match in matches:
             found += _below(match) if match.is_dir() else [match]
-    return [absolute(folder, path) for path in found if "__pycache__" not in path.parts]
+    return [absolute(folder, path) for path in found if not _is_by_product(path, folder)]
+
+
+def _is_by_product(path: Path, folder: Path) -> bool:
+    """What a fit itself leaves beside the job, which `files = ["*"]` must not make a part of the model."""
+    parts = Path(os.path.relpath(path, folder)).parts[:-1]
+    return any(part.startswith(("__pycache__", "lpigd-out", "lpigd-call-", "lpigd-failed-")) for part in parts)
 
 
 def _below(folder: Path) -> list[Path]:

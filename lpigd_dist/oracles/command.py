@@ -1,6 +1,7 @@
 """Any executable as a simulator: write its input in a fresh folder, run it without a shell, read its outputs."""
 
 import contextlib
+import errno
 import functools
 import os
 import re
@@ -89,7 +90,8 @@ class _Runner:
             return program
         found = shutil.which(program)
         if found is None:
-            raise JobError(f"[oracle] command: {program!r} is not a program on the PATH of {os.uname().nodename}.")
+            hint = " Give each argument its own place in the list." if " " in program else ""
+            raise JobError(f"[oracle] command: {program!r} is not a program on {os.uname().nodename}'s PATH.{hint}")
         return str(Path(found).absolute())
 
     def _scratch(self) -> Path:
@@ -120,7 +122,8 @@ class _Runner:
                 self._prepare(folder, values)
                 return self._outputs(folder, self._run(folder, values), along)
         except (OSError, JobError) as error:
-            raise CallFailed("error", f"The command could not be run: {error}") from None
+            hint = ". A script needs a #! line." if getattr(error, "errno", None) == errno.ENOEXEC else ""
+            raise CallFailed("error", f"The command could not be run: {error}{hint}") from None
 
     def _prepare(self, folder: Path, values: Mapping[str, Any]) -> None:
         oracle = self.oracle

@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -42,7 +43,7 @@ def sweep(scratch: Path) -> None:
             if folder.lstat().st_uid != os.getuid():
                 continue
             if (folder / _OVERDUE).exists():
-                keep(folder)
+                print(f"A call ran out of time. Its folder is kept: {keep(folder)}", file=sys.stderr)
             elif any(folder.iterdir()):  # an empty one may be about to be locked
                 shutil.rmtree(folder)
 

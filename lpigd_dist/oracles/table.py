@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     FiniteFloat,
@@ -41,12 +42,18 @@ def _inside(name: str) -> str:
     return str(path)
 
 
+def _column(column: object) -> object:
+    if not (isinstance(column, str) or (type(column) is int and column >= 1)):
+        raise ValueError("give a name in the table's header, or a number that counts from 1")
+    return column
+
+
 Text = Annotated[str, Field(coerce_numbers_to_str=True, pattern=r"^[^\x00]*$")]
 Name = Annotated[str, Field(pattern=r"^[^\x00]+$")]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(_pattern)]
 Inside = Annotated[Name, AfterValidator(_inside)]
 Positive = Annotated[FiniteFloat, Field(gt=0)]
-Column = Annotated[int, Field(ge=1, strict=True)] | str
+Column = Annotated[int | str, BeforeValidator(_column)]
 
 
 class ReadSpec(BaseModel):

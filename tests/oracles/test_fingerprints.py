@@ -146,3 +146,9 @@ def test_a_value_set_on_an_imported_module_counts(tmp_path):
 def test_values_too_deep_to_read_never_count_as_unchanged():
     function = closure(functools.reduce(lambda inner, _: [inner], range(5000), []))
     assert build(simulate=function).fingerprint() != build(simulate=function).fingerprint()
+
+
+def test_a_fits_own_output_is_no_part_of_the_model(tmp_path):
+    table = PYTHON | {"files": ["*"]}
+    before = build(write(tmp_path, FILES), **table).fingerprint()
+    assert build(write(tmp_path, {"lpigd-out/job/result.json": "{}"}), **table).fingerprint() == before
