@@ -124,11 +124,13 @@ class _Fit(Observer):
             self._folder.holds_another_fit = not self._record.is_resumed
         while True:
             problem = _started_at(self._job.problem, self._record.rewind())
-            self._solver = Solver(problem, self._job.method, rounds.width, rounds.backend.shards)
+            self._solver = Solver(
+                problem, replace(self._job.method, tolerance=self._tolerance), rounds.width, rounds.backend.shards
+            )
             try:
                 self._drive(self._solver, rounds)
             except LeftPath:
-                self._record.leave_path()
+                self._record.leave_path(self._job.method.tolerance)
                 continue
             except OracleError:
                 if self._record.retry_failures(however_old=True):
@@ -143,6 +145,10 @@ class _Fit(Observer):
             assert solution.status != "running"
             return solution.status, solution.message
 
+    @property
+    def _tolerance(self) -> float:
+        return self._record.recorded_tolerance or self._job.method.tolerance
+
     def _drive(self, solver: Solver, rounds: Rounds) -> None:
         rounds.rounds = 0
         self._standing.history.clear()
@@ -151,15 +157,18 @@ class _Fit(Observer):
             try:
                 asked = steps.send(replies)
             except StopIteration:
+                if self._tolerance != self._job.method.tolerance:
+                    raise LeftPath from None  # it has ended early, and to a tolerance that no longer holds
                 return
             if isinstance(asked, Calls):
                 replies = rounds.answer(asked)
             else:
                 replies = None
                 self._accept(asked)
+                solver.set_tolerance(self._tolerance)
 
     def _accept(self, iteration: Iteration) -> None:
-        self._record.accept(iteration.theta)
+        self._record.accept(iteration.theta, self._job.method.tolerance)
         self._count()
         step = self._standing.add_step(iteration)
         self._show()

@@ -135,14 +135,23 @@ def test_a_budget_too_small_for_one_round_gives_the_starts(lab):
 
 
 def test_a_tighter_tolerance_goes_on_and_is_itself_resumed(lab):
-    lab.fit(tolerance=1)
+    loose = lab.fit(tolerance=1)
     tight, from_scratch = lab.fit(tolerance=0.001), lab.fit(tolerance=0.001, out=None)
     assert tight.status == "converged"
     assert distance(tight, from_scratch) < 0.005
     assert tight.oracle_calls < from_scratch.oracle_calls
+    assert tight.replayed_calls >= loose.history[-1].calls
     for _ in range(2):
         again = lab.fit(tolerance=0.001)
         assert (again.parameters, again.oracle_calls) == (tight.parameters, 2)
+
+
+def test_each_change_of_tolerance_is_replayed_where_it_was_made(lab):
+    for tolerance, iteration in ((3, 1), (0.01, 2), (1, 3), (0.001, 4)):
+        stopped = lab.fit(tolerance=tolerance, callback=interrupt_at(iteration))
+    finished = lab.fit()
+    assert finished.status == "converged"
+    assert [step.parameters for step in finished.history[:4]] == [step.parameters for step in stopped.history]
 
 
 def test_a_replay_that_leaves_the_path_goes_on_from_the_last_theta_every_time(lab):

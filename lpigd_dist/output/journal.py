@@ -48,6 +48,7 @@ CREATE TABLE fits (
 CREATE TABLE steps (
     id INTEGER PRIMARY KEY, fit INTEGER NOT NULL,
     restart INTEGER NOT NULL,          -- 1: the solver began again here
+    tolerance REAL NOT NULL,           -- what it was working to when it came here
     theta BLOB NOT NULL
 );
 PRAGMA application_id = {APPLICATION_ID};
@@ -77,6 +78,7 @@ class Fit:
 class RecordedPath:
     start: Array | None  # where the solver last began; None for the job's own starts
     end: Array | None  # the last theta that it accepted since; None if there is none
+    tolerances: tuple[float, ...]  # for each theta that it accepted since, the tolerance that led there
 
 
 @contextmanager
@@ -255,14 +257,18 @@ class Journal:
     def set_calls(self, fit: Fit, calls: int) -> None:
         self._run("UPDATE fits SET calls = ? WHERE id = ?", calls, fit.id)
 
-    def add_step(self, fit: Fit, theta: Array, restart: bool = False) -> None:
-        self._run("INSERT INTO steps (fit, restart, theta) VALUES (?,?,?)", fit.id, restart, _pack(theta))
+    def add_step(self, fit: Fit, theta: Array, tolerance: float, restart: bool = False) -> None:
+        statement = "INSERT INTO steps (fit, restart, tolerance, theta) VALUES (?,?,?,?)"
+        self._run(statement, fit.id, restart, tolerance, _pack(theta))
 
     def recorded_path(self, fit: Fit) -> RecordedPath:
-        query = "SELECT restart, theta FROM steps WHERE fit = ? AND restart >= ? ORDER BY id DESC LIMIT 1"
-        start = next((_unpack(theta) for _, theta in self._run(query, fit.id, True)), None)
-        end = next((_unpack(theta) for restart, theta in self._run(query, fit.id, False) if not restart), None)
-        return RecordedPath(start, end)
+        ((restart,),) = self._run("SELECT max(id) FROM steps WHERE fit = ? AND restart", fit.id)
+        steps = self._run("SELECT id, tolerance FROM steps WHERE fit = ? AND id > ? ORDER BY id", fit.id, restart or 0)
+        start, end = self._theta(restart), self._theta(steps[-1][0] if steps else None)
+        return RecordedPath(start, end, tuple(tolerance for _, tolerance in steps))
+
+    def _theta(self, step: int | None) -> Array | None:
+        return next((_unpack(theta) for (theta,) in self._run("SELECT theta FROM steps WHERE id = ?", step)), None)
 
 
 def _pack(array: np.ndarray | None) -> bytes | None:

@@ -3,6 +3,9 @@
 A resumed run starts its solver where the last one did, and replays. Until the solver has come to the last accepted
 theta, every call must be in the journal. If one is not, the replay has left the recorded path, and the solver begins
 again from that theta. The restart is recorded, so the next resume replays from there.
+
+The replay works to the tolerances of the recorded runs, and takes up a new one only at the last accepted theta.
+The solver then still has its nodes and slopes, which a restart would pay for again.
 """
 
 import time
@@ -66,14 +69,19 @@ class Record:
     def commit(self, started: int) -> None:
         """Make everything so far survive a kill, with the count of calls that this run has started."""
 
-    def accept(self, theta: Array) -> None:
-        """The solver has accepted a theta."""
+    @property
+    def recorded_tolerance(self) -> float | None:
+        """What earlier runs worked to from here to the next theta; None once the replay has caught up."""
+        return None
+
+    def accept(self, theta: Array, tolerance: float) -> None:
+        """The solver, working to this tolerance, has accepted a theta."""
 
     def unreached_theta(self) -> Array | None:
         """The last theta that earlier runs accepted, if this one has yet to come to it."""
         return None
 
-    def leave_path(self) -> None:
+    def leave_path(self, tolerance: float) -> None:
         """After LeftPath: go on from the last accepted theta."""
 
     def retry_failures(self, however_old: bool) -> bool:
@@ -91,6 +99,8 @@ class JournalRecord(Record):
         self._replay: Replay | None = None
         self._goal: Array | None = None  # the last accepted theta, while the replay has yet to reach it
         self._accepted: Array | None = None
+        self._tolerances: tuple[float, ...] = ()
+        self._steps = 0  # distinct thetas that the present solver has accepted
         self._running: Keys | None = None  # the keys of the calls now with the workers; None in the spot-check
         self._failures_passed = 0  # how many of the replay's failed batches came before the last accepted theta
         self._failed_anew = False
@@ -130,7 +140,7 @@ class JournalRecord(Record):
         assert self._fit
         self._replay = Replay(self._journal, self.replayed_calls)
         path = self._journal.recorded_path(self._fit)
-        self._goal, self._accepted = path.end, path.start
+        self._goal, self._accepted, self._tolerances, self._steps = path.end, path.start, path.tolerances, 0
         self._failures_passed, self._failed_anew = 0, False
         return path.start
 
@@ -175,11 +185,16 @@ class JournalRecord(Record):
         self._journal.commit()
         self._started, self._committed = started, time.monotonic()
 
-    def accept(self, theta: Array) -> None:
+    @property
+    def recorded_tolerance(self) -> float | None:
+        return None if self._goal is None else self._tolerances[min(self._steps, len(self._tolerances) - 1)]
+
+    def accept(self, theta: Array, tolerance: float) -> None:
         assert self._fit and self._replay
         if self._accepted is None or not np.array_equal(theta, self._accepted):
             if self._goal is None:
-                self._journal.add_step(self._fit, theta)
+                self._journal.add_step(self._fit, theta, tolerance)
+            self._steps += 1
             self._accepted, self._wants_sample = theta.copy(), True
             self._failures_passed, self._failed_anew = len(self._replay.failed_batches), False
         if self._goal is not None and np.array_equal(theta, self._goal):
@@ -189,12 +204,12 @@ class JournalRecord(Record):
         if self._replay:
             return self._goal
         fit = self._journal.find_fit(self._fit_key)
-        path = self._journal.recorded_path(fit) if fit else RecordedPath(None, None)
+        path = self._journal.recorded_path(fit) if fit else RecordedPath(None, None, ())
         return path.start if path.end is None else path.end
 
-    def leave_path(self) -> None:
+    def leave_path(self, tolerance: float) -> None:
         assert self._fit and self._goal is not None
-        self._journal.add_step(self._fit, self._goal, restart=True)
+        self._journal.add_step(self._fit, self._goal, tolerance, restart=True)
 
     def retry_failures(self, however_old: bool) -> bool:
         assert self._replay
