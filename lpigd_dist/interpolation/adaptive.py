@@ -22,6 +22,7 @@ FAILED_AUDIT = 3.0  # of new nodes on average, that voids a cell's audit
 STRAY = 4.0  # at one site, that makes it a node
 SHARP = 100.0  # at one site, that only a kink or a jump explains
 MOST_STRAYS = 4  # in one cell and round
+CORNERS, SHARP_CORNERS = 24, 120  # of one cell in an audit, before and after a kink has been seen
 NONE = np.zeros(0, np.intp)
 
 Scale = Callable[[Array], Array]  # (nodes, lines, ...) values to (nodes, lines, q, a), in units where all matter alike
@@ -136,7 +137,8 @@ class Interpolant:
         waiting = [plot for plot in self._plots if not plot.audited]
         for plot in waiting:
             plot.audited = True
-        found = [plot.cell.region.hull if rough else self._least_known(plot.cell, 1) for plot in waiting]
+        corners = SHARP_CORNERS if self.sharp else CORNERS
+        found = [plot.cell.region.corners(corners) if rough else self._least_known(plot.cell, 1) for plot in waiting]
         return np.setdiff1d(np.concatenate([NONE, *found]).astype(np.intp), self.wanted)
 
     def check(self, table: Table, found: Table, scale: Scale, least_miss: float) -> Array:
@@ -155,8 +157,14 @@ class Interpolant:
                 ratios[index] = np.sqrt(np.mean(misses**2))
                 worst = np.argsort(-misses)[:MOST_STRAYS]
                 plot.add(others[worst][misses[worst] > STRAY])
-                self.sharp |= bool(np.any((missed > SHARP**2 * expected) & (misses > STRAY)))
+                if np.any((missed > SHARP**2 * expected) & (misses > STRAY)):
+                    self.sharpen()
         return np.clip(ratios, 1.0, FAILED_AUDIT)
+
+    def sharpen(self) -> None:
+        if not self.sharp:
+            self.rough = self.sharp = True
+            self.forget_audits()
 
     def forget_audits(self) -> None:
         for plot in self._plots:

@@ -15,7 +15,7 @@ from lpigd_dist.interpolation.sites import Sites
 SAMPLE = 600  # sites that stand for a cell, as candidate nodes and for its mean error
 OUTERMOST = 100  # more candidates from the rim, which a random sample misses
 RIM_DIRECTIONS = 24
-HULL_SITES, MOST_CORNERS = 200_000, 100
+HULL_SITES, HULL_INPUTS = 200_000, 3  # beyond these a hull takes too long, and a sample's rim stands for it
 SKEWED = 4.0  # a positive input that spans this ratio may be smoother in its logarithm
 THIN = 0.2  # inputs whose least spread is this share of their largest lie near a surface
 TURN_PRICE = 1.5  # log-likelihood that each axis of a frame fitted to the values has to earn
@@ -61,18 +61,25 @@ class Region:
         rim = [end for reach in reaches for end in (reach.argmin(), reach.argmax())]
         return self.members[np.r_[:SAMPLE, SAMPLE + np.union1d(far, rim)]]
 
+    def corners(self, most: int) -> Indices:
+        """The corners of the members' convex hull; if there are too many, the most prominent ones."""
+        members, u = self._hull
+        if len(members) <= most:
+            return members
+        directions = np.random.default_rng(0).normal(size=(most, u.shape[1]))
+        return members[np.unique([(u @ direction).argmax() for direction in directions])]
+
     @cached_property
-    def hull(self) -> Indices:
-        """The corners of the members' convex hull. With many inputs, or many corners, the most prominent ones."""
+    def _hull(self) -> tuple[Indices, Array]:
         members = np.union1d(self.members[:HULL_SITES], self.candidates)
         u = _rounded(self.plain_frame(self.sites.coordinates(members)))
-        if 1 < u.shape[1] <= 3 and len(u) > u.shape[1] + 1:
+        if u.shape[1] == 1:
+            corners = np.array([u.argmin(), u.argmax()])
+        elif u.shape[1] <= HULL_INPUTS and len(u) > u.shape[1] + 1:
             corners = ConvexHull(u, qhull_options="QJ").vertices
-            if len(corners) <= MOST_CORNERS:
-                return members[corners]
-            members, u = members[corners], u[corners]
-        directions = np.random.default_rng(0).normal(size=(MOST_CORNERS, u.shape[1]))
-        return members[np.unique([(u @ direction).argmax() for direction in directions])]
+        else:
+            corners = np.searchsorted(members, self.candidates)
+        return members[corners], u[corners]
 
     @cached_property
     def outline(self) -> Array:

@@ -87,6 +87,8 @@ class AdaptiveNodes:
         sharp = self._values.sharp or bool(self._slopes and self._slopes.sharp)
         values = [stake.exposed(max(UNCANCELLED**2 * stake.sites_a_node, 1.0)) for stake in _scaled(values, ratios)]
         if sharp:
+            for interpolant in filter(None, (self._values, self._slopes)):
+                interpolant.sharpen()
             values, slopes = ([stake.scaled(SHARP_MARGIN) for stake in stakes] for stakes in (values, slopes))
         self._stakes = values, slopes
         blur = sum(stake.exposure * stake.mean_variance for stake in slopes) / self._rank

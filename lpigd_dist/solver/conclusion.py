@@ -8,6 +8,7 @@ from lpigd_dist.calls import Array
 from lpigd_dist.solver.caller import Asking, CallFailed
 from lpigd_dist.solver.differences import first_stencil
 from lpigd_dist.solver.metric import Axes
+from lpigd_dist.solver.nodes import Weights
 from lpigd_dist.solver.problem import Solution
 from lpigd_dist.solver.robust import Scores
 from lpigd_dist.solver.search import Standing, Status
@@ -28,17 +29,20 @@ class Inverse:
     saddle: bool = False
 
 
-def measure_hessian(surveyor: Surveyor) -> Asking[Inverse | None]:
+def measure_hessian(surveyor: Surveyor, weights: Weights) -> Asking[Inverse | None]:
     """A gradient oracle's, from differences of the interpolated gradient. None if there is no covariance."""
     survey, space, sampler = surveyor.survey, surveyor.space, surveyor.sampler
     if survey.sums.root is None:
         return None
-    stencil, weights = first_stencil(space, survey.z, sampler.relative_noise(surveyor.point)), survey.weights
+    stencil = first_stencil(space, survey.z, sampler.relative_noise(surveyor.point))
+    unknown = weights.nodes[~survey.values.holds(weights.nodes)]
     try:
-        answers = yield from sampler.caller.ask(surveyor.nodes.sites, [(weights.nodes, z) for z in stencil.points])
+        wishes = [(unknown, survey.z), *((weights.nodes, z) for z in stencil.points)]
+        base, *answers = yield from sampler.caller.ask(surveyor.nodes.sites, wishes)
     except CallFailed:
         return None
-    hessian = stencil.slopes(weights.gradient(survey.values), [weights.gradient(answer.values) for answer in answers])
+    here = weights.gradient(survey.values.plus(base.values.lines, base.values.data))
+    hessian = stencil.slopes(here, [weights.gradient(answer.values) for answer in answers])
     hessian = (hessian + hessian.T) / 2 + np.diag(space.prior_root**2)
     free = (survey.z > space.low) & (survey.z < space.high)
     lengths = np.sqrt(np.where(np.diag(hessian) != 0, np.abs(np.diag(hessian)), 1.0))

@@ -22,6 +22,7 @@ CONTRACTING = 0.3  # an old Jacobian serves while each step is this much shorter
 class Curvature:
     def __init__(self) -> None:
         self.shift = 0.0
+        self.refused = False  # the oracle has failed at a step shorter than NEAR, so none is taken on trust
         self._secant: tuple[Array, Array] | None = None  # a move of the Jacobian, and what it did to the gradient
         self._bends, self._last_step = (UNKNOWN_BEND, 0.0), np.inf
 
@@ -59,10 +60,12 @@ class Curvature:
         missed = (survey.doubt.blur + max(self._bends) * model.distance) * model.distance
         stepped = (shift * model.length(survey.z + model.newton - anchor.z) + missed) / max(1 - shift, FLATTEST)
         distance = model.distance
-        if (root := self.correction(model)) is not None:
+        if anchor.z is survey.z and (root := self.correction(model)) is not None:
             distance = np.sqrt(max(-model.gradient @ model.minimum(model.gradient, correction=root), 0.0))
         stayed = distance * (1 + min(shift, 1.0) / 2) + shift * model.length(survey.z - anchor.z)
-        return (model.newton, stepped + bias) if stepped < stayed else (0 * model.newton, float(stayed) + bias)
+        if stepped < stayed and distance < NEAR and not self.refused:
+            return model.newton, float(np.hypot(stepped, bias))
+        return 0 * model.newton, float(np.hypot(stayed, bias))
 
     def outdates_errors(self, survey: Survey, anchor: Point) -> bool:
         """Whether the Jacobian is too old for standard errors."""
@@ -74,7 +77,9 @@ class Curvature:
         if distance > max(CONTRACTING * self._last_step, 2 * error, NEAR / 10):
             return True
         shifted = self._trusted_shift(survey) * survey.quadratic.length(survey.z - anchor.z)
-        return shifted > max(allowed, 3 * distance, 2 * error)
+        # Renewal waits while a cheap step, or new nodes, will still move theta by more than the old Jacobian does.
+        coming = max(3 * distance * (distance > 4 * allowed), 2 * error * (error > 2.2 * allowed))
+        return shifted > max(allowed, coming)
 
     def _trusted_shift(self, survey: Survey) -> float:
         near = self._secant is not None and survey.quadratic.length(self._secant[0]) < NEAR

@@ -54,7 +54,9 @@ class Stencil:
     def inverse(self) -> Array:
         moves = self.ahead - self.behind
         reach = np.abs(moves).max(axis=0) + 1e-300
-        return np.linalg.pinv((moves / reach).T, rcond=1e-14) / reach
+        inverse = np.linalg.pinv((moves / reach).T, rcond=1e-14)
+        # Exact zeros keep the other parameters' rounding out of the slope of one that has no effect.
+        return np.where(np.abs(inverse) > 1e-13, inverse, 0.0) / reach
 
     def slopes(self, base: Array, values: list[Array]) -> Array:
         """(..., p), from the (...) values at z and at each of `points`."""
@@ -107,7 +109,9 @@ def stencil_along_axes(
     moves = np.diag(
         _fitting(space, z, np.where(lengths > 0, np.diag(stretched(np.diag(np.minimum(alone, 1e150)))), fallback))
     )
-    inner = lengths > 0
+    inner = (
+        alone * max(3 * needed / LARGE, 0.01) < sizes
+    )  # one that hardly matters would stunt every move that it is in
     while inner.sum() > 1:
         axes = Axes.of(root, inner)
         turned = stretched(np.vstack([axes.whiten.T, axes.null.T * 1e8]))

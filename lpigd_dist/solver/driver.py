@@ -65,8 +65,14 @@ class Solver:
                 reported = step.survey.z
                 yield self._iteration(step)
         if setting.measured is None:
-            self._inverse = yield from measure_hessian(search.surveyor)  # type: ignore[misc]
+            self._inverse = yield from measure_hessian(
+                search.surveyor, search.hessian_weights or search.surveyor.survey.weights
+            )  # type: ignore[misc]
         self._ending = self._unless_no_minimum(search, ending)
+
+    def set_tolerance(self, tolerance: float) -> None:
+        """Go on to another tolerance with the nodes found so far. Call it after an Iteration."""
+        self._setting.method = replace(self._setting.method, tolerance=tolerance)
 
     def solution(self) -> Solution:
         """The best answer so far."""

@@ -42,7 +42,8 @@ class GaussNewton:
         for tried in range(TRIES):
             damping = self._damping(model, sizes)
             move = model.minimum(model.gradient, damping)
-            if not (tried or damping.any()) and (correction := surveyor.curvature.correction(model)) is not None:
+            plain = tried or damping.any() or surveyor.anchor is not surveyor.point
+            if not plain and (correction := surveyor.curvature.correction(model)) is not None:
                 curved = model.minimum(model.gradient, correction=correction)
                 move = curved if np.linalg.norm(curved / sizes) <= self._radius else move
             if np.array_equal(space.snapped(survey.z + move), survey.z):

@@ -1,10 +1,11 @@
 """Limited-memory BFGS within bounds. Its line search uses slopes, since a gradient oracle gives no loss.
 
-For a gradient oracle it starts from the inverse of the rows' Σ g gᵀ. That costs no calls, and is the inverse Hessian
-of a likelihood up to a factor.
+For a gradient oracle it starts from the inverse of the rows' Σ g gᵀ, which costs no calls and is the inverse Hessian
+of a likelihood up to a factor, unless the steps show that a diagonal matrix does better.
 """
 
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -41,10 +42,10 @@ class Lbfgs:
         survey, space = surveyor.survey, surveyor.space
         z, gradient = survey.z, survey.sums.gradient
         held = space.held(z, gradient)
-        direction = self._direction(survey, ~held)
+        direction = self._direction(survey, ~held, space.sizes(space.start))
         while (blocked := space.held(z, -direction)).any():
             held |= blocked
-            direction = self._direction(survey, ~held)
+            direction = self._direction(survey, ~held, space.sizes(space.start))
         if not direction.any():
             return None
         length = min(1.0, (REACH if self._pairs else FIRST_REACH) / np.abs(direction / space.sizes(z)).max())
@@ -69,24 +70,38 @@ class Lbfgs:
                 return trial
         return best
 
-    def _direction(self, survey: Survey, free: Array) -> Array:
+    def _direction(self, survey: Survey, free: Array, sizes: Array) -> Array:
         pairs = [(s * free, y * free) for s, y in self._pairs]
         pairs = [(s, y) for s, y in pairs if s @ y > 1e-12 * (np.abs(s) @ np.abs(y))]
         direction, shares = -survey.sums.gradient * free, []
         for s, y in reversed(pairs):
             shares.append(s @ direction / (s @ y))
             direction = direction - shares[-1] * y
-        direction = _precondition(survey, direction) * free
+        start = _first_guess(survey, pairs, sizes)
+        direction = start(direction) * free
         if pairs:
             s, y = pairs[-1]
-            direction *= (s @ y) / (y @ _precondition(survey, y) + 1e-300)
+            direction *= (s @ y) / (y @ start(y) + 1e-300)
         for (s, y), share in zip(pairs, reversed(shares), strict=True):
             direction += (share - y @ direction / (s @ y)) * s
         return direction
 
 
-def _precondition(survey: Survey, gradient: Array) -> Array:
-    model = survey.model
+def _first_guess(survey: Survey, pairs: list[tuple[Array, Array]], sizes: Array) -> Callable[[Array], Array]:
+    """The inverse Hessian up to a factor, before the pairs correct it."""
+    model, root = survey.model, survey.sums.root
     if isinstance(model, Quadratic):
-        return gradient / model.axes.lengths**2
-    return np.dot(model.whiten, np.dot(gradient, model.whiten))
+        return lambda gradient: gradient / model.axes.lengths**2
+    if root is None:
+        return lambda gradient: gradient
+
+    def misalignment(inverse_root: Array, root: Array) -> float:
+        """Zero if the matrix turns every change of the gradient into the direction of its step."""
+        return sum(
+            np.log(np.linalg.norm(y @ inverse_root) * np.linalg.norm(root @ s) / (s @ y) + 1e-300)
+            for s, y in pairs[-5:]
+        )
+
+    guesses = [(model.whiten, root), (np.diag(sizes), np.diag(1 / sizes)), (np.eye(len(sizes)),) * 2]
+    chosen, _ = min(guesses, key=lambda guess: misalignment(*guess))
+    return lambda gradient: chosen @ (gradient @ chosen)

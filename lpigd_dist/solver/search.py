@@ -12,6 +12,7 @@ from lpigd_dist.solver.caller import Asking
 from lpigd_dist.solver.curvature import NEAR
 from lpigd_dist.solver.methods import NODES, OPTIMIZERS
 from lpigd_dist.solver.metric import Quadratic
+from lpigd_dist.solver.nodes import Weights
 from lpigd_dist.solver.setting import Setting
 from lpigd_dist.solver.survey import Survey, Trial
 from lpigd_dist.solver.surveyor import Surveyor
@@ -26,6 +27,7 @@ FAR_BLUR, NEAR_BLUR = 0.3, 0.08  # relative errors of the Jacobian that steps, a
 SHARP_REACH = 0.3  # standard errors over which the audit of a kinked oracle holds
 NOISE_MARGIN = 4.0  # a noisy oracle is followed to this multiple of the error that all rows would leave
 PATIENCE = 15  # steps that lower neither the loss nor the distance
+HESSIAN_ERROR = 0.004  # times √n standard errors: weights this good give a Hessian to about 2%
 ESCAPE = 0.1  # of the parameters' sizes
 COUNTED = ("gd", "nesterov", "sgd", "minibatch", "svrg")  # these take exactly `iterations` steps, if that is given
 
@@ -51,6 +53,7 @@ class Search:
         self.nodes = NODES[setting.method.nodes](setting)
         self.surveyor = Surveyor(setting, self.nodes, start, self.optimizer.extrapolates)
         self.standing: Standing | None = None
+        self.hessian_weights: Weights | None = None  # the first, and so the cheapest, that are good enough for one
         self.steps = self.best_rank = self._idle_steps = 0
         self._audit_z, self._audit_gradient = start, np.zeros(len(start))
         self._least_distance, self._escaped = np.inf, False
@@ -59,6 +62,12 @@ class Search:
         """Yields rounds of calls, and the standing after each survey."""
         while True:
             self.standing = self._stand((yield from self.surveyor.look()))
+            if self.standing.error > HESSIAN_ERROR * np.sqrt(len(self.setting.problem.x)) * (
+                4 if self.hessian_weights else 1
+            ):
+                self.hessian_weights = None
+            else:
+                self.hessian_weights = self.hessian_weights or self.standing.survey.weights
             yield self.standing
             if ending := (yield from self._advance(self.standing)):
                 return ending
@@ -124,7 +133,8 @@ class Search:
         distance, last = survey.model.distance, AIM * INTERPOLATION_SHARE * target
         if not self.setting.wide:
             aim = max(last, AIM * WORTH_A_STEP * distance, DEEPEST * survey.doubt.error)
-            return self.nodes.refine(aim, AIM * self._bearable_blur(survey, target))
+            refined = self.nodes.refine(aim, AIM * self._bearable_blur(survey, target))
+            return (survey.doubt.sharp and max(distance, survey.doubt.error) < 1 and self.nodes.audit(False)) or refined
         refined = self.nodes.refine(max(last / 2, LOOK_AHEAD * distance), AIM * NEAR_BLUR)
         return (distance < 3 * NEAR and self.nodes.audit(False)) or refined
 

@@ -11,10 +11,10 @@ from lpigd_dist.solver.space import Space
 WIDE = 8  # with this many workers, rounds cost more than calls
 
 
-@dataclass(frozen=True)
+@dataclass
 class Setting:
     problem: Problem
-    method: Method
+    method: Method  # replaced when a resumed fit is given another tolerance
     width: int
     shards: ShardRunner
     space: Space

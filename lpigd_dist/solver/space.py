@@ -18,7 +18,8 @@ class Space:
         self._limits = np.array([[parameter.min, parameter.max] for parameter in moving], float).reshape(-1, 2).T
         self._formats = [(index, parameter.format) for index, parameter in enumerate(moving) if parameter.format]
         self.low, self.high = map(self._searched, self._limits)
-        self.start = self.snapped(self._searched(self._all[self.moving]))
+        self._given = self._searched(self._all[self.moving])
+        self.start = self.snapped(self._given)
         priors = [parameter.prior for parameter in moving]
         self.prior_root = np.array([1 / prior.sd if prior else 0.0 for prior in priors])
         self.prior_mean = self._searched(np.array([prior.mean if prior else 1.0 for prior in priors]))
@@ -30,7 +31,7 @@ class Space:
         """Every parameter, in natural units and within its bounds."""
         theta = self._all.copy()
         natural = np.where(z <= self.low, self._limits[0], np.where(z >= self.high, self._limits[1], self._natural(z)))
-        theta[self.moving] = np.clip(natural, *self._limits)
+        theta[self.moving] = np.where(z == self._given, theta[self.moving], np.clip(natural, *self._limits))
         return theta
 
     def stretch(self, z: Array) -> Array:

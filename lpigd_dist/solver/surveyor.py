@@ -8,7 +8,7 @@ import numpy as np
 from lpigd_dist.calls import Array
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.caller import Asking, Caller, CallFailed
-from lpigd_dist.solver.curvature import Curvature
+from lpigd_dist.solver.curvature import NEAR, Curvature
 from lpigd_dist.solver.differences import Stencil, first_stencil, stencil_along_axes
 from lpigd_dist.solver.metric import Quadratic, Scatter
 from lpigd_dist.solver.nodes import Known, Nodes
@@ -78,6 +78,7 @@ class Surveyor:
             else:
                 yield from self.sampler.fill(point, None)
         except CallFailed:
+            self.curvature.refused |= self._keeps_slopes and survey.quadratic.length(point.z - survey.z) < NEAR
             return None
         with np.errstate(over="ignore", invalid="ignore"):
             if survey.reducer:
