@@ -23,7 +23,7 @@ class Host:
     stack: contextlib.ExitStack
 
     def command(self, command: Command) -> Command:
-        return ["ip", "netns", "exec", self.namespace, *command]
+        return ["nsenter", f"--net=/run/netns/{self.namespace}", *command]  # `ip netns exec` would hide the cgroups
 
     def start(self, command: Command, environment: Mapping[str, str], **options: Any) -> subprocess.Popen[str]:
         """Run a command here in the background, until the network is taken down."""
@@ -37,12 +37,15 @@ class Host:
         """Run a command here to its end, and return its output."""
         return subprocess.check_output(self.command(command), env={**os.environ, **environment}, text=True)
 
+    def pids(self) -> list[int]:
+        return [int(pid) for pid in _ip("netns", "pids", self.namespace).split()]
+
     def kill(self) -> None:
         """As at a preemption: every process ends at once."""
-        while pids := _ip("netns", "pids", self.namespace).split():
+        while pids := self.pids():
             for pid in pids:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(int(pid), signal.SIGKILL)
+                    os.kill(pid, signal.SIGKILL)
 
     def partition(self) -> None:
         """Take the host off the bridge. Its link stays up, so packets vanish without an error."""

@@ -7,7 +7,7 @@ import queue
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,6 +47,14 @@ class _Slot:
 
 
 Handler = Callable[[_Slot, Any], None]
+
+
+@contextlib.contextmanager
+def _reaching_ray() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a lost ray:// connection raises no narrower kind
+        raise WorkerError(f"Ray could not be used: {error} Run the fit again to resume.") from None
 
 
 class RayBackend:
@@ -106,10 +114,8 @@ class RayBackend:
 
     def _ask(self, slot: _Slot, handler: Handler, method: str, *arguments: object) -> None:
         actor = slot.actor
-        try:
+        with _reaching_ray():
             future = getattr(actor, method).remote(*arguments).future()
-        except ConnectionError as error:
-            raise WorkerError(f"the connection to Ray was lost: {error} Run the fit again to resume.") from None
         future.add_done_callback(lambda done: self._inbox.put((slot, actor, handler, done)))
 
     def _receive(self, timeout: float) -> None:
@@ -149,10 +155,11 @@ class RayBackend:
     def _place(self, slot: _Slot) -> None:
         custom = dict(self._request)
         cpus, gpus = custom.pop("CPU", 0), custom.pop("GPU", 0)
-        options = self._actor_class.options(
-            num_cpus=cpus, num_gpus=gpus, resources=custom, max_concurrency=THREADS, max_restarts=0
-        )
-        slot.actor, slot.state = options.remote(), "placing"
+        with _reaching_ray():
+            options = self._actor_class.options(
+                num_cpus=cpus, num_gpus=gpus, resources=custom, max_concurrency=THREADS, max_restarts=0
+            )
+            slot.actor, slot.state = options.remote(), "placing"
         self._ask(slot, lambda *_: None, "live")
         self._ask(slot, self._arrived, "arrive", self._shared_assignment)
 
@@ -165,7 +172,9 @@ class RayBackend:
 
     @cached_property
     def _shipment(self) -> object:
-        return self._ray.put(self._assignment.shipment())
+        files = self._assignment.shipment()
+        with _reaching_ray():
+            return self._ray.put(files)
 
     def _set_up(self, slot: _Slot, files: object = None) -> None:
         slot.state = "setting up"
@@ -218,13 +227,13 @@ class RayBackend:
             logger.warning("Going on without worker %s: %s", slot.name, error)
 
     def _end_actors(self) -> None:
-        # What the connection raises once it is lost: the cluster then ends the actors by itself.
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(WorkerError):  # the cluster ends the actors of a lost connection by itself
             self._retire([slot for slot in self._slots.values() if slot.actor])
 
     def _retire(self, slots: list[_Slot]) -> None:
         """Let the actors end their processes and remove their files, and then kill them."""
-        closing = [slot.actor.close.remote().future() for slot in slots if slot.arrival]
+        with _reaching_ray():
+            closing = [slot.actor.close.remote().future() for slot in slots if slot.arrival]
         done, _ = wait(closing, CLOSE_SECONDS + 1)
         for future in done:
             if not future.exception():
@@ -234,7 +243,9 @@ class RayBackend:
 
     def _kill(self, slot: _Slot) -> None:
         actor, slot.actor, slot.arrival = slot.actor, None, None
-        self._ray.kill(actor)
+        if self._capacity.is_answering():  # or this would wait for the head
+            with _reaching_ray():
+                self._ray.kill(actor)
 
     def _write(self, prints: bytes) -> None:
         if prints and self._log:

@@ -103,6 +103,9 @@ class Capacity:
     def is_dead(self, node: str) -> bool:
         return node in self._survey.dead
 
+    def is_answering(self) -> bool:
+        return time.monotonic() < self._survey.time + SILENT_SECONDS
+
     def check(self, has_workers: bool) -> None:
         """Raise if the cluster is gone, or has long been without a node for us. Warn of a long wait."""
         now = time.monotonic()

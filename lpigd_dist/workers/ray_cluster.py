@@ -26,6 +26,7 @@ from lpigd_dist.workers.machine import visible_gpus
 
 START_SECONDS = 120  # a start takes a few seconds; this is for a machine that is swamped
 REACH_SECONDS = 5  # Ray itself would try a wrong address for minutes
+CLIENT_ATTEMPTS = 3  # the process that a head forks for a ray:// client sometimes dies at once
 
 PRIVATE_OPTIONS = (
     "--head",
@@ -56,6 +57,9 @@ class _SharedConnection:
         with self._lock:
             if not _is_connected():
                 self._stack.enter_context(connect())
+            if not self._users:
+                # After a lost connection, Ray's next call would start a cluster with none of our settings.
+                self._stack.enter_context(patch("ray._private.auto_init_hook.enable_auto_connect", False))
             self._users += 1
         try:
             yield
@@ -163,7 +167,6 @@ def _reach(address: str, patience: float) -> None:
 @contextmanager
 def _connected(address: str, variables: Mapping[str, str]) -> Iterator[None]:
     with _process_kept():
-        import ray
         from ray._private import ray_constants, worker
     with contextlib.ExitStack() as stack:
         # Ray prints the cluster's warnings on standard output, which is for results, whatever `log_to_driver` says.
@@ -176,14 +179,25 @@ def _connected(address: str, variables: Mapping[str, str]) -> Iterator[None]:
         with _process_kept():
             os.environ.update(variables)
             _reread_token()
-            try:
-                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-            except Exception as error:
-                raise WorkerError(
-                    f"could not join Ray at {address}: {str(error).strip()[-1500:]}\nIt needs the cluster's "
-                    "RAY_AUTH_TOKEN and versions of Ray and Python, and ray://HOST:PORT from outside the cluster."
-                ) from None
+            _init(address)
         yield
+
+
+def _init(address: str, attempts: int = CLIENT_ATTEMPTS) -> None:
+    import ray
+
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        if attempts > 1 and "Starting Ray client server failed" in str(error):
+            ray.shutdown()
+            return _init(address, attempts - 1)
+        cause = str(error).rpartition("Traceback (most recent call last):\n")[2]
+        cause = " ".join(line for line in cause.splitlines() if not line.startswith(" "))
+        raise WorkerError(
+            f"could not join Ray at {address}: {cause}\nIt needs the cluster's RAY_AUTH_TOKEN and versions of Ray and "
+            "Python, and ray://HOST:PORT from outside the cluster."
+        ) from None
 
 
 def _disconnect() -> None:

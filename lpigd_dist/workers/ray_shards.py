@@ -120,7 +120,7 @@ def _ask(method: Any, *arguments: object) -> Future[bytes]:
     future: Future[bytes] = Future()
     try:
         future = method.remote(*arguments).future()
-    except ConnectionError as error:  # of ray://
+    except Exception as error:  # a lost ray:// connection raises no narrower kind
         future.set_exception(error)
     return future
 

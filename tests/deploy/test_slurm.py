@@ -1,7 +1,6 @@
 """fit.sbatch on a real SLURM, with its own munge, in network namespaces."""
 
 import contextlib
-import itertools
 import json
 import os
 import shutil
@@ -101,11 +100,10 @@ def finish(slurm, number, folder):
 
 
 def processes(machines):
-    pids = [subprocess.check_output(["ip", "netns", "pids", host.namespace]).split() for host in machines]
     found = []
-    for pid in itertools.chain(*pids):
+    for pid in (pid for host in machines for pid in host.pids()):
         with contextlib.suppress(psutil.NoSuchProcess):
-            process = psutil.Process(int(pid))
+            process = psutil.Process(pid)
             found.append((process.name(), process.cmdline(), process.environ()))
     return found
 

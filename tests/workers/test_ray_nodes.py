@@ -1,8 +1,11 @@
 """Ray clusters of several hosts, in network namespaces, started with our settings."""
 
+import contextlib
 import json
+import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -87,7 +90,7 @@ def answer(fit):
 
 def failure(fit):
     errors = fit.communicate()[1]
-    assert "Traceback" not in errors
+    assert "Traceback" not in errors, errors
     return fit.returncode, " ".join(errors.split())
 
 
@@ -159,11 +162,14 @@ def test_a_lost_head_ends_the_fit_with_an_error(hosts, job, marks, on):
     start_ray_node(node, environment, "--num-cpus=1")
     await_ray_nodes(head, environment, 2)
     (marks / "stall").write_text(node.address)
-    fit = start_fit(node, environment, job, "out", "--on", on.replace("//", f"//{head.address}:{CLIENT_PORT}"))
+    place = on.replace("//", f"//{head.address}:{CLIENT_PORT}")
+    fit = start_fit(head if on == "ray" else node, environment, job, "out", "--on", place)
     until((marks / f"stalled-{node.address}").exists)
-    head.kill()
+    for pid in set(head.pids()) - {fit.pid}:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
     status, message = failure(fit)
-    assert (status, "Run the fit again to resume" in message) == (1, True)
+    assert (status, "Run the fit again to resume" in message) == (1, True), message
 
 
 def test_our_nodes_contact_nothing_but_each_other(hosts, job, tmp_path):
@@ -189,17 +195,24 @@ def test_our_nodes_contact_nothing_but_each_other(hosts, job, tmp_path):
 
 def test_an_autoscaling_cluster_grows_to_the_workers_asked_for(hosts, job, marks, tmp_path):
     """Ray's own autoscaler, with its provider for tests, which adds nodes on the same host."""
-    import ray
-    import yaml
-
     head = hosts[0]
-    example = Path(ray.__file__).parent / "autoscaler/_private/fake_multi_node/example.yaml"
-    kinds = {"ray.head.default": 0, "more": 1}
-    configuration = yaml.safe_load(example.read_text())
-    configuration["available_node_types"] = {
-        name: {"resources": {"CPU": 1}, "node_config": {}, "max_workers": most} for name, most in kinds.items()
+    kinds = {"head": 0, "more": 1}
+    configuration = {
+        "cluster_name": "test",
+        "provider": {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True},
+        "available_node_types": {
+            name: {"resources": {"CPU": 1}, "node_config": {}, "max_workers": most} for name, most in kinds.items()
+        },
+        "head_node_type": "head",
+        "max_workers": 1,
+        "idle_timeout_minutes": 5,
+        "auth": {},
+        "file_mounts": {},
     }
-    (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(configuration))
+    configuration["provider"]["disable_launch_config_check"] = True
+    commands = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
+    configuration |= {name: [] for name in ("cluster_synced_files", *(f"{kind}_commands" for kind in commands))}
+    (tmp_path / "cluster.yaml").write_text(json.dumps(configuration))
     environment = {"RAY_AUTH_TOKEN": "for-this-test", "RAY_FAKE_CLUSTER": "1", **LOOPBACK}
     options = ["--head", "--num-cpus=1", "--include-dashboard=false", f"--autoscaling-config={tmp_path}/cluster.yaml"]
     head.start([*RAY_NODE, *options], environment)
