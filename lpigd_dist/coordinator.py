@@ -20,12 +20,10 @@ from lpigd_dist.output.progress import Progress, open_progress
 from lpigd_dist.output.record import JournalRecord, LeftPath, Record
 from lpigd_dist.output.result import Result, Status, Step
 from lpigd_dist.output.standing import Standing
-from lpigd_dist.rounds import UNCHECKED, Rounds, open_rounds
+from lpigd_dist.rounds import UNCHECKED, Rounds
 from lpigd_dist.solver.driver import Solver
 from lpigd_dist.solver.problem import Iteration, Problem, Solution
 from lpigd_dist.workers.scheduler import BudgetSpent, Load, Observer, Scheduler, Span
-
-__all__ = ["Callback", "open_rounds", "run_job"]
 
 Callback = Callable[[Step], object]
 
