@@ -16,7 +16,7 @@ VALUE_CALLS, SLOPE_CALLS, GRADIENT_CALLS = 3.0, 1.3, 12.0
 # Calls grow as this power of 1 / tolerance, and by this factor when many workers trade calls for rounds.
 TOLERANCE_GROWTH, WIDE_GROWTH = 0.2, 2.0
 # Smooth models fall within this factor of the typical count; kinks and jumps cost this much more again.
-SPREAD, ROUGH = 4.0, 15.0
+SPREAD, ROUGH = 4.0, 20.0
 ROUNDS = (5, 40)
 # Passes over every row that a solver without interpolation makes, each with its differences.
 ALL_ROWS_PASSES = (3, 20)

@@ -2,6 +2,7 @@ import itertools
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from lpigd_dist.api import launch_job, make_job
@@ -128,3 +129,34 @@ def test_a_budget_below_the_forecast_is_a_warning():
 
 def test_names_cannot_steer_the_terminal():
     assert "\x1b" not in str(check_job(job(lambda x, theta: round(sound(x, theta), 2), outputs=["\x1b[2J"])))
+
+
+@pytest.mark.parametrize(("uses_current", "no_effect"), [(1, []), (0, ["current"])])
+def test_trajectories_with_their_own_signals_save_nothing(uses_current, no_effect):
+    def driven(x, theta, along):
+        return theta[0] * along[:, 0] + theta[1] + uses_current * along[:, 1]
+
+    table = pd.DataFrame({"time": np.arange(60.0) % 20, "current": X[:60, 0], "test": np.arange(60) // 20})
+    checkup = check_job(job(driven, x=table, inputs=[], along="time", signals=["current"], group="test"))
+    assert (checkup.distinct, checkup.no_effect) == (3, no_effect)
+    assert "own signals" in checkup.forecast.no_saving
+
+
+def test_trajectories_measured_at_different_times_are_still_interpolated():
+    def decay(x, theta, along):
+        return theta[0] * x[0] * np.exp(-theta[1] * along[:, 0])
+
+    table = pd.DataFrame({"dose": X[:300, 0].repeat(3), "time": X[:900, 1]})
+    assert check_job(job(decay, x=table, inputs=["dose"], along="time")).warnings == []
+
+
+def test_a_vectorized_block_that_raises_blames_the_right_row():
+    row = X[:, 1].argmax()
+
+    def block(x, theta):
+        if (x[:, 1] == X[row, 1]).any():
+            raise ValueError("out of range")
+        return sound(x.T, theta)
+
+    with pytest.raises(OracleError, match=f"row {row}"):
+        check_job(job(block, vectorized=True))

@@ -147,3 +147,14 @@ def test_a_mismatch_is_found_before_any_call(folders, names, table, words):
 def test_the_fmu_and_its_settings_are_in_the_fingerprint(folders):
     tables = [("fmi2", {}), ("fixed-step", {}), ("fmi2", {"step_size": 0.1})]
     assert len({build(folders(kind), STILL, fmu="Tank.fmu", **table).fingerprint() for kind, table in tables}) == 3
+
+
+def test_a_category_sets_a_string_by_text_and_a_number_by_index(tmp_path):
+    pytest.importorskip("pythonfmu")
+    source = SLAVE.replace(", Real", ", Real, String").replace("self.offset * self.inflow", "len(self.maker)")
+    maker = 'self.maker = ""; self.register_variable(String("maker", causality=Causality.input))'
+    write(tmp_path, {"tank.py": source.replace("self.rate = 1.0", f"self.rate = 1.0; {maker}")})
+    subprocess.run([sys.executable, "-m", "pythonfmu", "build", "-f", "tank.py"], cwd=tmp_path, check=True)
+    names = signature("maker level", "reading", "rate offset", maker=("acme", "zenith"), level=("empty", "full"))
+    replies = ask(tmp_path, names, x=[[0, 1], [1, 0]])
+    np.testing.assert_allclose(replies.values[:, 0], [len("acme") + np.exp(-RATE), len("zenith")])
