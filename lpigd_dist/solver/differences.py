@@ -12,8 +12,11 @@ from lpigd_dist.calls import Array
 from lpigd_dist.solver.metric import Axes
 from lpigd_dist.solver.space import Space
 
-SHORT = 0.2  # of the accuracy sought, in standard errors: the step when noise allows it
+SHORT = 0.5  # of the accuracy sought, in standard errors: the step when noise allows it
 LEAST, SMALL, LARGE = 1e-6, 1e-4, 0.15  # of a parameter's size: the first step, the most without noise, the most ever
+DESPERATE = 0.5  # of a parameter's size: the most if noise would otherwise drown the slope
+LEGIBLE = 8.0  # the least step, in units of the noise
+ONE_SIDED = 0.005  # of a parameter's size: longer steps are central
 NOISE_SHARE = 0.15  # of the accuracy sought, that noise in the slopes may take
 MOST_RETREATS = 4  # for each parameter
 BIAS_SHARE = 0.15  # and that a one-sided difference may take
@@ -103,14 +106,17 @@ def stencil_along_axes(
 
     def stretched(axes: Array) -> Array:
         room = 1 / np.abs(axes / sizes).max(axis=1, keepdims=True)
-        return axes * np.maximum(np.minimum(SHORT * accuracy, SMALL * room), np.minimum(needed, LARGE * room))
+        short = np.minimum(SHORT * accuracy / max(1.0, 3 * curvature), SMALL * room)
+        return axes * np.max(
+            [short, np.minimum(needed, LARGE * room), np.minimum(LEGIBLE * noise, DESPERATE * room)], 0
+        )
 
     fallback = np.abs(unseen.ahead - z).max(axis=0)
     moves = np.diag(
         _fitting(space, z, np.where(lengths > 0, np.diag(stretched(np.diag(np.minimum(alone, 1e150)))), fallback))
     )
     inner = (
-        alone * max(3 * needed / LARGE, 0.01) < sizes
+        alone * max(min(needed, LEGIBLE * noise), 0.01) < 3 * sizes
     )  # one that hardly matters would stunt every move that it is in
     while inner.sum() > 1:
         axes = Axes.of(root, inner)
@@ -120,7 +126,8 @@ def stencil_along_axes(
             moves[inner] = turned
             break
         inner &= ~cramped
-    return Stencil.of(space, z, moves, curvature * needed / 2 > BIAS_SHARE * accuracy)
+    long = np.abs(moves / sizes)[lengths > 0].max(initial=0.0) > ONE_SIDED and needed > SHORT * accuracy
+    return Stencil.of(space, z, moves, bool(long or curvature * needed / 2 > BIAS_SHARE * accuracy))
 
 
 def _fitting(space: Space, z: Array, steps: Array) -> Array:

@@ -9,7 +9,7 @@ from scipy.optimize import lsq_linear
 from lpigd_dist.calls import Array
 
 BLIND = 1e-8  # a singular value this far below the largest, with columns of unit length, is beyond any difference
-DROWNED = 0.5  # a direction whose slope is this share noise has no effect that can be measured
+DROWNED = 0.7  # a direction whose slope is this share noise has no effect that can be measured
 NULL_STIFFNESS = 1e-6  # holds a step still along directions that change nothing
 FIRM = 1.0  # a bound that pushes back by this many standard errors cannot be left through interpolation error
 

@@ -6,12 +6,14 @@ from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.caller import Asking, Caller
 from lpigd_dist.solver.nodes import EMPTY, Nodes
-from lpigd_dist.solver.noise import STATIONS, NoiseProbe, rounding_noise
+from lpigd_dist.solver.noise import NoiseProbe, rounding_noise
 from lpigd_dist.solver.survey import Point
 
 FIRST_STATIONS = 4  # one more than a parabola needs: enough to tell a noisy oracle from a clean one
-NOISY = 1e-9  # relative noise above which a better measurement is worth its calls
-CALLS_A_PROBED_NODE, MOST_PROBED = 250, 8
+NOISY = 1e-13  # relative noise that is more than rounding, and may then differ a thousandfold between nodes
+FIRST_PROBED, MOST_PROBED = 5, 16
+CALLS_A_PROBED_NODE = 60  # so that measuring takes about 5% of the calls
+REMEASURE_GROWTH, LEAST_CALLS = 2.5, 150
 
 
 class Sampler:
@@ -19,19 +21,26 @@ class Sampler:
         self.caller, self.nodes = caller, nodes
         self.own_slopes = False  # the simulator returns its Jacobian
         self.noise = np.zeros(0)  # (q,) of one value
+        self._measured_at = 0  # calls
 
     def begin(self, point: Point) -> Asking[None]:
         """The first values, and the oracle's noise."""
         wanted, _ = self.nodes.wanted()
         yield from self._probe(point, wanted, wanted[:1], FIRST_STATIONS)
-        if self.relative_noise(point) > NOISY:
-            yield from self._probe(point, EMPTY, wanted[1:4], len(STATIONS))
+        if self.noisy(point):
+            yield from self._probe(point, EMPTY, wanted[1:FIRST_PROBED], FIRST_STATIONS)
+
+    def noisy(self, point: Point) -> bool:
+        return bool((self.noise > NOISY * np.abs(point.values.data).max(axis=0)).any())
+
+    def due(self, point: Point) -> bool:
+        """Whether the fit has grown enough to afford a better measurement of a noisy oracle."""
+        return self.noisy(point) and self.caller.calls > REMEASURE_GROWTH * max(self._measured_at, LEAST_CALLS)
 
     def remeasure(self, point: Point) -> Asking[None]:
-        """Noise may differ between nodes and thetas, so measure it again with as many calls as the fit can spare."""
-        known = self.nodes.weights.nodes
-        count = min(self.caller.calls // CALLS_A_PROBED_NODE + 1, MOST_PROBED)
-        yield from self._probe(point, EMPTY, known[:: -(-len(known) // count)], len(STATIONS) - 1)
+        """Noise differs between nodes and thetas. The newest nodes are where the cells found most to explain."""
+        count = min(self.caller.calls // CALLS_A_PROBED_NODE + 2, MOST_PROBED)
+        yield from self._probe(point, EMPTY, self.nodes.weights.nodes[-count:], FIRST_STATIONS)
 
     def relative_noise(self, point: Point) -> float:
         spread = point.values.data.std(axis=0)
@@ -65,6 +74,7 @@ class Sampler:
     def _probe(self, point: Point, valued: Indices, probed: Indices, stations: int) -> Asking[None]:
         if not len(probed):
             return
+        self._measured_at = self.caller.calls
         probe = NoiseProbe.at(self.caller.space, point.z, probed, stations)
         own, *answers = yield from self.caller.ask(self.nodes.sites, [(valued, point.z), *probe.wishes])
         point.values = point.values.plus(own.values.lines, own.values.data)

@@ -90,8 +90,10 @@ class Search:
             return "budget", f"its {method.iterations} iterations are used up"
         if self.steps >= self.optimizer.most_steps and not counting:
             return "stalled", f"{self.steps} steps were not enough"
-        coarse = doubt.error > max(INTERPOLATION_SHARE * target, WORTH_A_STEP * distance)
+        coarse = doubt.error > max(INTERPOLATION_SHARE * target / self._leverage, WORTH_A_STEP * distance)
         coarse |= doubt.blur > self._bearable_blur(survey, target)
+        if coarse and doubt.from_slopes > doubt.error / 2 and (yield from surveyor.remeasure_noise(suspected=False)):
+            return None
         refined = (coarse or self.setting.wide) and self._refine(survey, target)
         # Many workers can take a doubtful step in the same round as the new nodes.
         hopeful = self.setting.wide and distance > max(doubt.error / 2, target / 2) and doubt.blur < 2 * FAR_BLUR
@@ -124,13 +126,18 @@ class Search:
         self.best_rank = max(self.best_rank, model.axes.whiten.shape[1])
         move, left = self.surveyor.curvature.last_step(survey, self.surveyor.anchor)
         z = np.select([move <= model.low, move >= model.high], [space.low, space.high], survey.z + move)
-        return Standing(survey, z, float(np.hypot(survey.doubt.error, left)))
+        return Standing(survey, z, float(np.hypot(survey.doubt.error * self._leverage, left)))
+
+    @property
+    def _leverage(self) -> float:
+        """Large residuals can make the loss flatter than its model, so that an error in the gradient moves more."""
+        return float(1 / np.sqrt(1 - min(self.surveyor.curvature.shift, 0.5)))
 
     def _bearable_blur(self, survey: Survey, target: float) -> float:
         return NEAR_BLUR if survey.model.distance < max(1.0, target) else FAR_BLUR
 
     def _refine(self, survey: Survey, target: float) -> bool:
-        distance, last = survey.model.distance, AIM * INTERPOLATION_SHARE * target
+        distance, last = survey.model.distance, AIM * INTERPOLATION_SHARE * target / self._leverage
         if not self.setting.wide:
             aim = max(last, AIM * WORTH_A_STEP * distance, DEEPEST * survey.doubt.error)
             refined = self.nodes.refine(aim, AIM * self._bearable_blur(survey, target))
@@ -157,7 +164,7 @@ class Search:
             surveyor.renew()
             return True
         self._idle_steps, self._least_distance = 0, np.inf
-        if (yield from surveyor.remeasure_noise()) or self.nodes.widen():
+        if (yield from surveyor.remeasure_noise(suspected=True)) or self.nodes.widen():
             return True
         matters = doubt.error > survey.model.distance / 30
         return (matters and self.nodes.refine(doubt.error / 4, doubt.blur / 2)) or self.nodes.audit(True)
@@ -166,7 +173,9 @@ class Search:
         """Test an answer that seems good. True if there is more to look at."""
         surveyor = self.surveyor
         null = survey.model.axes.null if isinstance(survey.model, Quadratic) else np.zeros((0, 0))
-        if self.nodes.audit(thorough=bool(null.size)) or (too_noisy and (yield from surveyor.remeasure_noise())):
+        if self.nodes.audit(thorough=bool(null.size)) or (
+            too_noisy and (yield from surveyor.remeasure_noise(suspected=True))
+        ):
             return True
         if self._escaped or not null.size:
             return False

@@ -35,7 +35,7 @@ class Surveyor:
         self.moves: deque[tuple[Array, Array]] = deque(maxlen=MOVES)  # steps, and what each did to the gradient
         self._latest: Survey | None = None
         self._by_old_slopes: tuple[Array, Array] | None = None  # the last anchor, and its gradient at this point
-        self._fallbacks, self._setbacks, self._remeasured = [self.point], 0, False
+        self._fallbacks, self._setbacks, self._suspected = [self.point], 0, False
         self._unseen = np.zeros(len(start), bool)  # parameters that a short step showed nothing of
 
     @property
@@ -125,19 +125,22 @@ class Surveyor:
             self.renew()
         return old
 
-    def remeasure_noise(self) -> Asking[bool]:
-        """Once in a search. True if the noise has changed, so that the slopes are renewed."""
-        if self._remeasured:
+    def remeasure_noise(self, suspected: bool) -> Asking[bool]:
+        """When it is due, and once when `suspected`. True if it has changed so much that the slopes are renewed."""
+        if not (self.sampler.due(self.point) or (suspected and not self._suspected)):
             return False
-        self._remeasured, before = True, self.sampler.noise
+        self._suspected, before = self._suspected or suspected, self.noise_norm
         try:
             yield from self.sampler.remeasure(self.point)
         except CallFailed:
             return False
-        changed = not np.allclose(before, self.sampler.noise, rtol=0.3, atol=0)
+        slope_noise = (
+            self.noise_norm * np.linalg.norm(self._slope_noise() @ self.survey.model.whiten) if self.scale else 0
+        )
+        changed = self.noise_norm > 2 * before and slope_noise > self.accuracy / 4
         if changed:
             self.renew()
-        return changed
+        return bool(changed)
 
     def _fill(self) -> Asking[None]:
         while True:
