@@ -21,6 +21,7 @@ SUSPECTS = 8  # more, where the two degrees differ most
 SLOPED_AUDITS, SLOPED_SUSPECTS = 4, 2  # those of each kind that also get slopes
 MOST_TRUST = 2.0  # misses beyond this multiple of their prediction are taken as unexplained
 SURE_TRUST, CAUTION = 0.25, 5.0  # a few rows may shrink the estimate to this share; further only with this margin
+SMOOTH_GAIN = 4.0  # if two more degrees cut the misses by less, the oracle may have a kink
 NOISE_REACH = 4.0  # a miss within this many times the oracle's noise is no fault of the grid
 UNCANCELLED = 0.3  # a small sum may be luck: errors are never trusted to cancel round one node to below this share
 
@@ -32,6 +33,7 @@ class Findings:
     trust: float = 1.0  # the true misses over the predicted ones
     unexplained: float = 0.0  # in standard errors
     higher_degree_gain: float = 1.0  # the misses of the lower of the two degrees over those of the higher
+    sharp: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,11 @@ class Assessor:
         self._suspects = np.argsort(-predicted)[:SUSPECTS]
         shift = np.dot(last.gradient - weights.rival_gradient(known.values, known.slopes, last.reducer), known.whiten)
         node_norm = np.linalg.norm(weights.totals[0])  # what the sum makes of errors that each cover one node's rows
-        between = np.hypot(np.linalg.norm(shift), UNCANCELLED * node_norm * _rms(predicted))
+        scattered = response.blur * np.sqrt(np.size(shift))  # errors in the slopes meet each row's residual
+        between = np.linalg.norm([max(np.linalg.norm(shift), scattered), UNCANCELLED * node_norm * _rms(predicted)])
         floor = float(np.hypot(self._site_norm * response.noise, np.sqrt(rows) * response.slope_noise))
         error = np.linalg.norm([self.findings.trust * between, self.findings.unexplained, node_norm * response.noise])
-        return Doubt(max(float(error), floor), floor, self.findings.trust * response.blur)
+        return Doubt(max(float(error), floor), floor, self.findings.trust * response.blur, sharp=self.findings.sharp)
 
     def _audited(self) -> tuple[Indices, Indices]:
         return np.r_[self._random, self._suspects], np.r_[
@@ -125,9 +128,11 @@ class Assessor:
         unexplained = len(layout.own.rows) * np.maximum(missed - allowed, 0.0)[self._random].mean()
         ratios = [_ratio(missed[rows], predicted[rows]) for rows in (self._random, at)]
         lower, higher = (rival_missed, missed) if layout.degrees[1] < layout.degrees[0] else (missed, rival_missed)
-        ratio = max(*ratios, response.slope_trust)
-        trust = np.clip(ratio, min(SURE_TRUST, CAUTION * ratio), MOST_TRUST)
-        return Findings(float(trust), float(unexplained), _ratio(lower[at], higher[at]))
+        ratio, gain = max(*ratios, response.slope_trust), _ratio(lower[at], higher[at])
+        # At a kink both degrees make the same error, at rows too few for an audit to be sure of meeting.
+        sharp = gain < SMOOTH_GAIN and _rms(missed[at]) > NOISE_REACH * response.noise
+        trust = np.clip(ratio, 1.0 if sharp else min(SURE_TRUST, CAUTION * ratio), MOST_TRUST)
+        return Findings(float(trust), float(unexplained), gain, sharp)
 
 
 def _rms(sizes: Array) -> float:

@@ -4,6 +4,7 @@ With `points` given this is Algorithm 1's one grid. Without, it is section 3.2.1
 """
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -59,7 +60,9 @@ class GridNodes:
         self._learnt = self._assessor.weights
 
     def doubt(self, known: Known, sums: Sums) -> Doubt:
-        self._doubt = self._assessor.doubt(known, sums.moments)
+        doubt = self._assessor.doubt(known, sums.moments)
+        # Rows as nodes are never audited, but a kink that sent the grid there still troubles the optimiser.
+        self._doubt = replace(doubt, sharp=self._doubt.sharp) if self.weights.exact else doubt
         return self._doubt
 
     def refine(self, goal: float, blur: float) -> bool:

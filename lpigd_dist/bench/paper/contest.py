@@ -26,6 +26,7 @@ DESCENT_ITERATIONS = 100  # at sigma = 10 these shrink the gap by 1e9
 ENDLESS = 10**12  # iterations, for a method that is stopped from outside
 GRID_GROWTH = 1.15  # between the grids tried
 TUNING_ROWS, TUNING_ROUNDS = 20_000, 3_000  # settings are compared within these, and the best runs on
+SELF_TUNING_ROUNDS = 500  # ten times what the problems need; these rounds cost the coordinator most
 CHECK_SPACING = 1.03  # the rounds grow by this factor between looks at the gap
 HOLD = 1.5  # a stochastic method must stay within a goal while its rounds grow by this factor: no lucky dip counts
 
@@ -106,6 +107,7 @@ class Contest:
         if self.name not in (*BASELINES, *FIXED_GRIDS):
             growing = replace(algorithm_1(self.case, 0), points=None, iterations=None, mu=MU)
             methods = [Method()] if self.name == "default" else [replace(growing, step=s) for s in DESCENT_STEPS]
+            self.limits = replace(self.limits, rounds=SELF_TUNING_ROUNDS)
             for goal, method in itertools.product(self.goals, methods):
                 self._try(replace(method, epsilon=goal), [goal])
             return self.best

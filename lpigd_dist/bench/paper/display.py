@@ -61,6 +61,8 @@ def plot_sweeps(sweeps: Sequence[Sweep], file: Path) -> None:
         for name, curve in sweep.curves.items():
             calls = [reach.calls if reach else float("nan") for reach in curve.reaches]
             panel.loglog([point.value for point in sweep.points], calls, ".--" if name in BASELINES else "o-", ms=4)
+        panel.set_xticks([point.value for point in sweep.points], [f"{point.value:,.0f}" for point in sweep.points])
+        panel.set_xticks([], minor=True)
     figure.legend(figure.axes[0].lines, METHODS, loc="outside upper center", ncols=len(METHODS), frameon=False)
     figure.savefig(file, dpi=110)
 

@@ -71,9 +71,9 @@ FULL = Extent(
     rows=(1_000, 10_000, 100_000, 1_000_000),
     parameters=(4, 16, 64, 256),
     epsilons=(1e-2, 1e-3, 1e-4, 1e-5),
-    etas=(1.0, 1.5, 3.5),
+    etas=(1.5, 3.5, 5.5),
     fixed_rows=20_000,
-    limits=Limits(seeds=3, rounds=600_000, calls=10**8),
+    limits=Limits(seeds=2, rounds=1_500_000, calls=10**8),
 )
 QUICK = Extent(
     rows=(1_000, 10_000, 100_000),
@@ -81,7 +81,7 @@ QUICK = Extent(
     epsilons=(1e-2, 1e-3, 1e-4),
     etas=(1.5, 3.5),
     fixed_rows=5_000,
-    limits=Limits(seeds=2, rounds=60_000, calls=10**7),
+    limits=Limits(seeds=2, rounds=150_000, calls=10**7),
 )
 
 
@@ -95,9 +95,11 @@ def plans(extent: Extent) -> list[Plan]:
         return Plan(f"accuracy, d = {case.d}, eta = {case.eta:g}", "1/epsilon", points, (0, 0, 1))
 
     n, epsilon = extent.fixed_rows, extent.epsilons[1]
+    widening = [Point(rows, Cusped(rows, p=round(rows**0.25)), rows**-0.5) for rows in extent.rows]
     over_p = [Point(p, Cusped(n, p=p), epsilon) for p in extent.parameters]
     return [
         over_n(0.5, "n^-1/2"),
+        Plan("rows, epsilon = n^-1/2, p = n^1/4", "n", widening, (1, 0.25, 0.5)),
         over_n(1, "1/n"),
         Plan(f"parameters, epsilon = {epsilon:g}", "p", over_p, (0, 1, 0)),
         *(over_epsilon(Cusped(n, d=d)) for d in (1, 2, 3, 4)),
