@@ -6,6 +6,7 @@ import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ RAY_PORT, CLIENT_PORT = 6379, 10001
 class Host:
     namespace: str
     address: str
+    scratch: str  # for what a killed host leaves
     stack: contextlib.ExitStack
 
     def command(self, command: Command) -> Command:
@@ -28,14 +30,14 @@ class Host:
     def start(self, command: Command, environment: Mapping[str, str], **options: Any) -> subprocess.Popen[str]:
         """Run a command here in the background, until the network is taken down."""
         # Linux shares the CPUs out by session, so a busy host does not starve another.
-        variables = {**os.environ, **environment}
+        variables = self._variables(environment)
         process = subprocess.Popen(self.command(command), env=variables, text=True, start_new_session=True, **options)
         self.stack.callback(_end, process)
         return process
 
     def run(self, command: Command, environment: Mapping[str, str]) -> str:
         """Run a command here to its end, and return its output."""
-        return subprocess.check_output(self.command(command), env={**os.environ, **environment}, text=True)
+        return subprocess.check_output(self.command(command), env=self._variables(environment), text=True)
 
     def pids(self) -> list[int]:
         return [int(pid) for pid in _ip("netns", "pids", self.namespace).split()]
@@ -52,15 +54,19 @@ class Host:
         switch, _, number = self.namespace.rpartition("-")
         _ip("-n", switch, "link", "set", f"port{number}", "nomaster")
 
+    def _variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        return {**os.environ, "TMPDIR": self.scratch, **environment}
+
 
 @contextlib.contextmanager
 def network(count: int) -> Iterator[list[Host]]:
     """Hosts 10.0.0.1, 10.0.0.2 and so on. The bridge has a namespace too, so the machine's network is untouched."""
     switch = f"lpigd-{secrets.token_hex(4)}"
     with contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))  # short enough for Ray's sockets
         _add_namespace(switch, stack)
         _ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
-        hosts = [Host(f"{switch}-{number}", f"10.0.0.{number}", stack) for number in range(1, count + 1)]
+        hosts = [Host(f"{switch}-{number}", f"10.0.0.{number}", scratch, stack) for number in range(1, count + 1)]
         for number, host in enumerate(hosts, 1):
             _add_namespace(host.namespace, stack)
             stack.callback(host.kill)

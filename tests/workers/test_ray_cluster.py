@@ -15,7 +15,7 @@ from lpigd_dist.workers.ray_cluster import connection
 
 ROUND = """
 import contextlib, json, os, signal, sys, time
-import numpy as np, psutil
+import numpy as np, psutil, threadpoolctl  # which sets a variable of its own on import
 from lpigd_dist.backends import open_backend
 from lpigd_dist.calls import Calls
 from lpigd_dist.oracles.protocol import Signature

@@ -196,14 +196,14 @@ def test_our_nodes_contact_nothing_but_each_other(hosts, job, tmp_path):
 def test_an_autoscaling_cluster_grows_to_the_workers_asked_for(hosts, job, marks, tmp_path):
     """Ray's own autoscaler, with its provider for tests, which adds nodes on the same host."""
     head = hosts[0]
-    kinds = {"head": 0, "more": 1}
+    kinds = {"ray.head.default": 0, "more": 1}
     configuration = {
         "cluster_name": "test",
         "provider": {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True},
         "available_node_types": {
             name: {"resources": {"CPU": 1}, "node_config": {}, "max_workers": most} for name, most in kinds.items()
         },
-        "head_node_type": "head",
+        "head_node_type": "ray.head.default",
         "max_workers": 1,
         "idle_timeout_minutes": 5,
         "auth": {},
