@@ -6,6 +6,7 @@ From the root of the checkout, as root:  python -m deploy.namespaces.scaling
 import argparse
 import json
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -82,9 +83,11 @@ def main() -> None:
     parser.add_argument("--per-host", type=int, default=8, choices=range(1, 65), metavar="N", help="workers on each")
     parser.add_argument("--only", choices=places)
     parser.add_argument("--out", type=Path, default=Path("lpigd-out/namespaces"))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the namespaces are removed
     arguments, passed_on = parser.parse_known_args()
     most = arguments.hosts * arguments.per_host
-    counts = [] if "--workers" in passed_on else [f"--workers={max(1, most // share)}" for share in (4, 2, 1)]
+    chosen = any(option.startswith("--workers") for option in passed_on)
+    counts = [] if chosen else [f"--workers={max(1, most // share)}" for share in (4, 2, 1)]
     for name in [arguments.only] if arguments.only else places:
         out = arguments.out / name
         with (

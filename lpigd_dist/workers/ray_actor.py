@@ -102,10 +102,12 @@ class Report:
 
 class Actor(ShardHolder):
     def __init__(self) -> None:
+        from ray._private.worker import global_worker
+
         super().__init__()
-        # A node of ours removes its throwaway home when it ends, and so whatever a killed actor left there.
+        # In the node's own folder, so that what a killed actor leaves goes when that does.
+        self._scratch = Path(tempfile.mkdtemp(prefix="lpigd-worker-", dir=global_worker.node.get_session_dir_path()))
         home = os.environ.get(HOME_VARIABLE)
-        self._scratch = Path(tempfile.mkdtemp(prefix="lpigd-worker-", dir=Path.home() if home else None))
         self._environment = {"HOME": home} if home else {}
         self._log = self._scratch / "oracle.log"
         self._log.touch()

@@ -21,6 +21,8 @@ Handle = Any  # of a Ray actor
 
 # Less work than this cannot repay a trial on the cluster, whose actors must first import SciPy.
 WORTH_SECONDS = 2.0
+# The part of that which a trial may lose, so that one slow wave does not end it.
+TRIAL_SHARE = 0.25
 # A pass over kept shards costs about this much in messages.
 PASS_SECONDS = 0.01
 # An actor that takes this many times as long as the coordinator would, plus these seconds, is done without.
@@ -60,29 +62,27 @@ class RayShards:
         self._keys = itertools.count()
 
     def map(self, work: Callable[[Block], Part], blocks: Sequence[Block]) -> list[Part]:
-        parts, _, _ = self.spread(work, blocks, range(len(blocks)))
+        parts, _, _ = self.spread(work, blocks)
         return [parts[index] for index in range(len(blocks))]
 
     def keep(self, build: Callable[[Block], Shard], blocks: Sequence[Block]) -> "KeptShards[Block, Shard]":
         return KeptShards(self, next(self._keys), build, blocks)
 
     def spread(
-        self, work: Callable[[Block], Part], blocks: Sequence[Block], indices: Sequence[int], key: int | None = None
+        self, work: Callable[[Block], Part], blocks: Sequence[Block], key: int | None = None
     ) -> tuple[dict[int, Part], dict[int, Handle], float]:
         """Work on blocks here, or in waves on the cluster for as long as those are faster.
 
         Returns the results, the holders of those kept under `key`, and the seconds that a block takes here.
         """
-        while self.unused:
-            unused, holders = self.unused.pop()
-            for holder in holders:
-                _ask(holder.forget, unused)
+        self._forget_unused()
         results: dict[int, Part] = {}
         held: dict[int, Handle] = {}
-        waiting, own_times, waves, gain = list(reversed(indices)), [], 0, 0.0
-        each = 0.0
+        used: set[Handle] = set()
+        waiting, own_times = list(reversed(range(len(blocks)))), []
+        each, gain = 0.0, TRIAL_SHARE * WORTH_SECONDS
         while waiting:
-            actors = self.actors() if gain >= 0 and (waves or each * len(waiting) > WORTH_SECONDS) else []
+            actors = self.actors() if gain >= 0 and (used or each * len(waiting) > WORTH_SECONDS) else []
             start = time.perf_counter()
             wave = [waiting.pop() for _ in range(min(len(waiting), max(1, len(actors))))]
             if len(wave) == 1:
@@ -98,10 +98,16 @@ class RayShards:
                     results[index] = answers[index]
                 else:
                     held[index] = actor
-            if waves:  # the first pays for imports
+            if used.issuperset(actors):  # an actor's first block pays for imports
                 gain += each * len(wave) - (time.perf_counter() - start)
-            waves += 1
+            used.update(actors)
         return results, held, each
+
+    def _forget_unused(self) -> None:
+        while self.unused:
+            key, holders = self.unused.pop()
+            for holder in holders:
+                _ask(holder.forget, key)
 
 
 def _send(
@@ -138,7 +144,7 @@ class KeptShards(Generic[Block, Shard]):
     def __init__(self, runner: RayShards, key: int, build: Callable[[Block], Shard], blocks: Sequence[Block]) -> None:
         self._runner, self._key, self._build, self._blocks = runner, key, build, blocks
         self._held: dict[int, Handle] = {}  # for the finaliser, should the build raise
-        self._here, self._held, self._build_seconds = runner.spread(build, blocks, range(len(blocks)), key)
+        self._here, self._held, self._build_seconds = runner.spread(build, blocks, key)
         self._regret = 0.0  # seconds lost, over the passes, by having the shards where they are
         self._home_for_good = False
 

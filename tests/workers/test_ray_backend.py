@@ -7,10 +7,15 @@ import time
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from lpigd_dist.backends import open_backend
+from lpigd_dist.calls import Calls, Replies
 from lpigd_dist.errors import JobError
+from lpigd_dist.interpolation.shards import InCoordinator
 from lpigd_dist.oracles.python import python_oracle
+from lpigd_dist.solver.driver import Solver
+from lpigd_dist.solver.problem import Method, Parameter, Problem
 from lpigd_dist.workers import ray_shards
 from lpigd_dist.workers.machine import available_cpus
 from lpigd_dist.workers.protocol import RunSettings
@@ -159,3 +164,37 @@ def test_an_error_in_a_shard_is_raised_as_it_would_be_without_ray(backend, block
     work = slow_at_home(0.1)
     with pytest.raises(ZeroDivisionError):
         backend.shards.map(lambda block: 1 / (work(block)[0] - 2), blocks)
+
+
+@needs_two_cpus
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["squared", "huber"])
+def test_a_grid_fit_with_shards_on_the_cluster_gives_the_same_bits(loss, backend, monkeypatch):
+    monkeypatch.setattr(ray_shards, "WORTH_SECONDS", 0)
+    random = np.random.default_rng(0)
+    x = random.random((200_000, 2))
+    y = 2 * np.exp(-0.7 * x[:, 0]) + x[:, 1] + random.normal(0, 0.1, len(x))
+    problem = Problem(x, (Parameter("a", 1), Parameter("b", 1)), ("u", "v"), ("y",), y[:, None])
+
+    def solve(shards):
+        solver = Solver(problem, Method(nodes="grid", loss=loss, points=12, degree=4), shards=shards)
+        steps, replies = solver.steps(), None
+        with contextlib.suppress(StopIteration):
+            while True:
+                step, replies = steps.send(replies), None
+                if isinstance(step, Calls):
+                    a, b = step.thetas[step.theta_index].T
+                    replies = Replies((a * np.exp(-b * step.x[:, 0]) + step.x[:, 1])[:, None])
+        solution = solver.solution()
+        return solution.theta.tolist(), solution.stderr.tolist()
+
+    answered, send = [], ray_shards._send
+
+    def counted(*arguments):
+        answered.extend(answers := send(*arguments))
+        return answers
+
+    monkeypatch.setattr(ray_shards, "_send", counted)
+    with threadpool_limits(1):
+        assert solve(backend.shards) == solve(InCoordinator())
+    assert len(answered) >= 2

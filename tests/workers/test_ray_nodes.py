@@ -238,3 +238,23 @@ def test_losing_the_last_node_ends_the_fit_with_an_error(hosts, job, marks):
     node.kill()
     status, message = failure(fit)
     assert (status, "every Ray node with CPU = 1 was lost" in message) == (1, True)
+
+
+CALLER = """
+import concurrent.futures, sys, ray, lpigd_dist as lpigd
+
+ray.init()
+with concurrent.futures.ThreadPoolExecutor() as threads:
+    fits = [threads.submit(lpigd.run, sys.argv[1], on="ray", workers=1) for _ in range(2)]
+assert [fit.result().status for fit in fits] == ["converged"] * 2
+assert ray.get(ray.remote(num_cpus=2)(lambda: "still running").remote()) == "still running"
+"""
+
+
+def test_a_callers_own_connection_serves_fits_and_gets_its_cpus_back(hosts, job):
+    head = hosts[0]
+    environment = start_ray_head(head, "--num-cpus=2")
+    await_ray_nodes(head, environment, 1)
+    head.run([sys.executable, "-c", CALLER, job / "job.toml"], environment)
+    status, message = failure(start_fit(head, environment | {"RAY_AUTH_TOKEN": "mistyped"}, job, "out", "--on", "ray"))
+    assert (status, "RAY_AUTH_TOKEN" in message) == (1, True), message
