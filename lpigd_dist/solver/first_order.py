@@ -64,15 +64,13 @@ class Slope:
         if trial is None:
             return None
         s, y = trial.point.z - self.z, self._unit * trial.sums.gradient - self._gradient
-        rise = (self._gradient + y / 2) @ s
+        rise = float((self._gradient + y / 2) @ s)
         if surveyor.reducer:
             survey = surveyor.survey
             slack = 3 * surveyor.noise_norm + survey.doubt.from_slopes * survey.quadratic.length(s)
             rise = self._unit * (surveyor.loss(trial) - survey.loss)
             rise = min(rise, max(rise - self._unit * slack, 0.0))
-        return Move(
-            trial, float(rise), float(s @ (s / self._scale)), float(s @ y), float(y @ (y * self._scale * self._free))
-        )
+        return Move(trial, rise, float(s @ (s / self._scale)), float(s @ y), float(y @ (y * self._scale * self._free)))
 
     def stuck(self, z: Array) -> bool:
         return np.array_equal(self._surveyor.space.snapped(z), self.z)
@@ -82,7 +80,7 @@ class GivenStep:
     """Takes the job's step as it is, unless the oracle fails there, and tells the user if it cannot converge."""
 
     def __init__(self, step: float) -> None:
-        self._step, self._overshoots = step, 0
+        self._step, self._overshoots = step, 0.0
 
     def take(self, slope: Slope, move: Array, limit: float) -> Asking[Trial | None]:
         """`limit` is the product of step and curvature at which the method stops converging."""
@@ -95,9 +93,9 @@ class GivenStep:
         return None
 
     def _watch(self, made: Move, limit: float) -> None:
-        # A move that a bound or a flat tail cuts short shows its overshoot only by not going down.
-        too_long = self._step * made.bend >= limit * made.length
-        self._overshoots = self._overshoots + 1 if too_long else 0
+        excess = self._step * made.bend / (limit * made.length)
+        # Each tenfold excess counts as a further overshoot, so that the message comes before an overflow.
+        self._overshoots = self._overshoots + 1 + np.log10(excess) if excess >= 1 else 0.0
         if self._overshoots >= OVERSHOOTS:
             raise JobError(
                 f"step = {self._step:g} is too long for the loss's curvature, {made.bend / made.length:.3g} here, so "
@@ -111,7 +109,8 @@ class GradientDescent:
     extrapolates, most_steps = False, MOST_STEPS
 
     def __init__(self, setting: Setting) -> None:
-        self._given, self._step = setting.method.step, None
+        self._given = setting.method.step
+        self._step: float | None = None
         self._guard = GivenStep(setting.method.step or 0.0)
         self._short_steps: deque[float] = deque(maxlen=STEP_MEMORY)
         self._losses = deque([0.0], maxlen=LOSS_MEMORY)

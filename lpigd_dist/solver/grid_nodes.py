@@ -145,7 +145,7 @@ class GridNodes:
 
     def _affordable(self, degree: int, points: int) -> int:
         """The nearest degree that this m and the job's bandwidth allow, and whose weights are quick to compute."""
-        axes = max(np.count_nonzero(self._levels > points), 1)
+        axes = max(int(np.sum(self._levels > points)), 1)
         window = min(CHOSEN_WINDOW, CHOSEN_WEIGHTS / self._lines) ** (1 / axes)
         degree = max(min(degree, MOST_DEGREE, int(window) - 1), LEAST_DEGREE)
         return max(min(degree, int(2 * points * (self._method.bandwidth or 0.5) + ROUNDING) - 1), 0)

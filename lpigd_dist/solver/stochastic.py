@@ -26,6 +26,7 @@ FIRST_BURST, BURST_GROWTH = 200, 0.5  # steps between surveys: at first, and as 
 MEASURED_ROWS, MEASURED_A_PARAMETER = 32, 4  # for the curvatures
 WORST_CONDITION = 1e4  # a measured mu is kept above L1 over this, so that the steps do shrink
 EPOCH = 5.0  # times 1 / (step mu) steps: Johnson and Zhang's 50 L1 / mu at their step of 1 / (10 L1)
+RUNAWAY = 1e30  # times a parameter's size: only diverging steps go this far
 RETREATS = 10  # halvings of a step after which the oracle fails
 
 
@@ -114,6 +115,7 @@ class Stochastic:
     def _descend(self, z: Array, steps: int, move: Callable[[int, Indices, Array], Asking[Array]]) -> Asking[Array]:
         """`move` gives a step from its number, its rows and its start. Where the oracle fails, the last is halved."""
         before, space = z, self._setting.space
+        limit = RUNAWAY * space.sizes(space.start).max()
         for number in range(steps):
             drawn = self._draw(self._batch)
             for left in reversed(range(RETREATS)):
@@ -124,6 +126,8 @@ class Stochastic:
                     if not left or z is before:
                         raise
                     z = space.snapped((before + z) / 2)
+            if np.abs(z).max() > limit:
+                raise JobError(f"The steps of {self._setting.method.optimizer} diverge. Give a shorter step.")
         return z
 
 

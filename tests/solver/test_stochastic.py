@@ -68,3 +68,9 @@ def test_a_step_to_where_the_oracle_fails_is_shortened():
 def test_many_parameters_need_their_constants_given():
     with pytest.raises(lpigd.JobError, match="Give step and mu"):
         lpigd.minimize(lambda x, theta: theta - x, X, [0] * 300, optimizer="svrg", **INLINE)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "svrg"])
+def test_diverging_steps_are_named(optimizer):
+    with pytest.raises(lpigd.JobError, match="shorter step"):
+        lpigd.minimize(bowl, X, [3, 3], optimizer=optimizer, step=5, mu=1e-4, **INLINE)

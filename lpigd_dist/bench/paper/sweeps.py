@@ -76,7 +76,7 @@ FULL = Extent(
     limits=Limits(seeds=2, rounds=1_500_000, calls=10**8),
 )
 QUICK = Extent(
-    rows=(1_000, 10_000, 100_000),
+    rows=(1_000, 5_000, 25_000),
     parameters=(4, 16, 64),
     epsilons=(1e-2, 1e-3, 1e-4),
     etas=(1.5, 3.5),
