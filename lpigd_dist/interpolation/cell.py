@@ -77,15 +77,19 @@ def relearned(cell: Cell, nodes: Indices, values: Array, noise: float, surprise:
     regression = regress(before.basis.frame, x, values, noise, before.decay, STEPS)
     most = min(NODES_AN_AXIS * np.count_nonzero(region.top_degree), MOST_NODES)
     shaped_at = cell.shaped_at
-    if np.ptp(values, axis=0).any() and (len(nodes) >= min(RESHAPE_GROWTH * shaped_at, most) or surprise > 10):
+    if np.ptp(values, axis=0).any() and (
+        len(nodes) >= min(RESHAPE_GROWTH * shaped_at, most + 1) or (surprise > 10 and len(nodes) > shaped_at)
+    ):
         regression, shaped_at = region.reframed(regression, x, values, noise), len(nodes)
         gain, axis, position = region.best_cut(regression, x, values, noise, least_nodes(region))
         if gain > CUT_PRICE or (len(nodes) > most and np.isfinite(gain)):
-            return _halves(Cell(region, nodes, regression), axis, position, values, noise, surprise)
+            return _halves(Cell(region, nodes, regression), axis, position, values, noise, surprise, gain > CUT_PRICE)
     return [Cell(region, nodes, regression, _roughness(regression, values), shaped_at, surprise)]
 
 
-def _halves(cell: Cell, axis: int, position: float, values: Array, noise: float, surprise: float) -> list[Cell]:
+def _halves(
+    cell: Cell, axis: int, position: float, values: Array, noise: float, surprise: float, earned: bool
+) -> list[Cell]:
     region, frame = cell.region, cell.regression.basis.frame
     below = frame(region.x)[:, axis] < position
     halves = []
@@ -94,7 +98,13 @@ def _halves(cell: Cell, axis: int, position: float, values: Array, noise: float,
         inside = side[np.searchsorted(region.members, cell.nodes)]
         x = region.sites.coordinates(cell.nodes[inside])
         start = regress(frame.around(part.x), x, values[inside], noise, cell.regression.decay, 0)
-        halves += relearned(Cell(part, cell.nodes[inside], start), cell.nodes[inside], values[inside], noise, surprise)
+        halves += relearned(
+            Cell(part, cell.nodes[inside], start, shaped_at=0 if earned else int(inside.sum())),
+            cell.nodes[inside],
+            values[inside],
+            noise,
+            surprise,
+        )
     return halves
 
 

@@ -21,6 +21,7 @@ THIN = 0.2  # inputs whose least spread is this share of their largest lie near 
 TURN_PRICE = 1.5  # log-likelihood that each axis of a frame fitted to the values has to earn
 FRAME_PRICE = 1.0  # and any other change of frame
 STEPS, TRIAL_STEPS = 6, 3  # scoring steps for a regression, and for one that may be thrown away
+HOPELESS = 2.5  # times √nodes: a first cut that loses this much log-likelihood shows a smooth cell
 CUT_AXES, CUT_SHARES = 2, (0.5, 0.3, 0.7)
 
 
@@ -156,6 +157,8 @@ class Region:
                 if part.top_degree.any():
                     gain -= regress(part, x[inside], values[inside], noise, whole.decay, TRIAL_STEPS).misfit
             best = max(best, (gain, axis, position))
+            if best[0] < -HOPELESS * np.sqrt(len(x)):
+                break
         return best
 
     @staticmethod
@@ -165,11 +168,11 @@ class Region:
         need = unresolved.mean(axis=0) if len(unresolved) else whole.basis.powers.max(axis=0)
         binary = np.flatnonzero(whole.basis.frame.top_degree == 1)
         rough = [axis for axis in np.argsort(-need)[:CUT_AXES] if need[axis] > need.max() / 2]
-        for axis in {*rough, *binary[np.argsort(-need[binary])[:1]]}:
+        for axis in dict.fromkeys([*binary[np.argsort(-need[binary])[:1]], *rough]):
             ordered = np.sort(u[:, axis])
             gaps = np.flatnonzero(np.diff(ordered) > 1e-9) + 1
             gaps = gaps[(gaps >= least) & (gaps <= len(u) - least)]
-            for gap in {gaps[np.abs(gaps - share * len(u)).argmin()] for share in CUT_SHARES if len(gaps)}:
+            for gap in dict.fromkeys(gaps[np.abs(gaps - share * len(u)).argmin()] for share in CUT_SHARES if len(gaps)):
                 yield int(axis), float(ordered[gap - 1 : gap + 1].mean())
 
 

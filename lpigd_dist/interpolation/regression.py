@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import qr, solve_triangular
+from scipy.linalg.lapack import dgeqrf, dorgqr, dtrtrs
 
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.basis import Basis, Frame
@@ -28,7 +28,8 @@ FREE_CONSTANT = 30.0  # the constant's λ: large enough to leave it free, small 
 ROUNDING = 1e-14  # the least τ
 SLOWEST_DECAY = 0.02
 LARGEST_MOVE = 1.5  # of one number of the decay in one scoring step
-SETTLED = 0.1  # a gain in log-likelihood that is not worth another step
+BLOCK = 64  # of LAPACK's workspace, for each column
+SETTLED = 0.2  # a gain in log-likelihood that is not worth another step
 
 # What is believed before any value is seen: each degree halves a term, give or take a lot.
 USUAL_DECAY, SHARED_SPREAD, AXIS_SPREAD, ENTRY_SPREAD = 0.7, 1.0, 0.7, 1.5
@@ -41,13 +42,18 @@ class Regression:
     decay: Array  # a, b, γ, δ and log(τ / least λ)
     scales: Array  # (terms,): λ
     white: float  # τ
-    q: Array  # (terms + nodes, nodes)
-    r: Array  # (nodes, nodes)
+    reflectors: tuple[Array, Array]  # Q as LAPACK holds it; most regressions are thrown away before it is needed
+    r: Array  # (nodes, nodes), in its upper triangle
     misfit: float  # minus the log of likelihood times belief
+
+    @cached_property
+    def q(self) -> Array:
+        """(terms + nodes, nodes)"""
+        return dorgqr(*self.reflectors, lwork=BLOCK * len(self.r))[0]
 
     def innovations(self, values: Array) -> Array:
         """(nodes, columns) values to as many uncorrelated numbers."""
-        return solve_triangular(self.r, values - values.mean(axis=0), trans="T", check_finite=False)
+        return dtrtrs(self.r, values - values.mean(axis=0), trans=1)[0]
 
     def coefficients(self, values: Array) -> Array:
         """(nodes, columns) values to (terms, columns)."""
@@ -57,7 +63,7 @@ class Regression:
 
     def weights(self, moments: Array) -> Array:
         """The transpose of `coefficients`: sums of the terms over rows (terms,) to one weight a node."""
-        weights = solve_triangular(self.r, self.q[: len(self.scales)].T @ (self.scales * moments), check_finite=False)
+        weights = dtrtrs(self.r, self.q[: len(self.scales)].T @ (self.scales * moments))[0]
         return weights + (moments[0] - weights.sum()) / len(weights)
 
     @cached_property
@@ -79,7 +85,9 @@ def regress(frame: Frame, x: Array, values: Array, noise: float, decay: Array, s
     evidence = _Evidence(frame, frame(x), values, noise)
     best = evidence.weigh(decay)
     for _ in range(steps if evidence.spread > 1e-140 else 0):
-        move = evidence.scoring_step(best)
+        move, promised = evidence.scoring_step(best)
+        if promised < SETTLED:
+            break
         trial = evidence.weigh(best.decay + move)
         if trial.misfit > best.misfit:
             trial = evidence.weigh(best.decay + move / 3)
@@ -132,29 +140,35 @@ class _Evidence:
         tail = scales[-1] * np.exp(decay[-1]) if len(basis) >= self.terms else 0.0
         white = max(float(np.hypot(tail, self.noise)), ROUNDING)
         scaled = np.vstack([scales[:, None] * basis.on_cube(self.u), white * np.eye(len(self.u))])
-        q, r = qr(scaled, mode="economic", overwrite_a=True, check_finite=False)
-        size = np.sum(solve_triangular(r, self.values, trans="T", check_finite=False) ** 2) / self.freedom
+        factored, tau, *_ = dgeqrf(scaled, lwork=BLOCK * len(self.u))
+        r = np.asfortranarray(factored[: len(self.u)])
+        size = np.sum(dtrtrs(r, self.values, trans=1)[0] ** 2) / self.freedom
         misfit = self.freedom / 2 * np.log(2 * np.pi * np.e * size + 1e-300) + np.log(np.abs(np.diag(r))).sum()
         misfit += (decay - self.usual) @ self.firmness @ (decay - self.usual) / 2 - np.log(FREE_CONSTANT)
-        return Regression(basis, decay, scales, white, q, r, float(misfit))
+        return Regression(basis, decay, scales, white, (factored, tau), r, float(misfit))
 
-    def scoring_step(self, at: Regression) -> Array:
+    def scoring_step(self, at: Regression) -> tuple[Array, float]:
+        """A move of the decay, and the gain that it promises."""
         terms = len(at.basis)
         falls = np.zeros((len(at.q), len(at.decay)))  # how fast each log λ, and log τ, falls with the decay
         traits = _traits(at.basis.powers[1:])
         falls[1:terms, :-1] = traits - traits[0]
         if terms >= self.terms and at.white > ROUNDING:
             falls[terms:] = np.r_[falls[terms - 1, :-1], -1.0] * (1 - (self.noise / at.white) ** 2)
-        seen = at.q @ at.q.T
+        seen = at.q.astype(np.float32)  # the Fisher matrix only steers, and costs the most
+        seen = np.square(seen @ seen.T)
         explained = np.sum((at.q @ at.innovations(self.values)) ** 2, axis=1)
-        expected = falls.T @ np.diag(seen)
+        expected = falls.T @ np.einsum("ij,ij->i", at.q, at.q)
         slope = self.freedom * (falls.T @ explained) / (explained.sum() + 1e-300) - expected
         slope += self.firmness @ (at.decay - self.usual)
-        fisher = 2 * (falls.T @ seen**2 @ falls - np.outer(expected, expected) / self.freedom) + self.firmness
+        fisher = (
+            2 * (falls.T @ (seen @ falls.astype(np.float32)) - np.outer(expected, expected) / self.freedom)
+            + self.firmness
+        )
         free = (at.decay > self.least) | (slope < 0)
         move = np.zeros(len(slope))
         move[free] = -np.linalg.solve(fisher[np.ix_(free, free)], slope[free])
-        return move / max(np.abs(move).max() / LARGEST_MOVE, 1.0)
+        return move / max(np.abs(move).max() / LARGEST_MOVE, 1.0), float(abs(slope @ move)) / 2
 
 
 def _traits(powers: Indices) -> Array:
