@@ -21,14 +21,13 @@ from lpigd_dist.errors import JobError
 from lpigd_dist.oracles.answers import CallFailed, answer_each, not_finite
 from lpigd_dist.oracles.bundle import Bundle
 from lpigd_dist.oracles.printouts import Reader, read_outputs
-from lpigd_dist.oracles.protocol import Evaluate, Signature
+from lpigd_dist.oracles.protocol import SECRETS, Evaluate, Signature
 from lpigd_dist.oracles.scratch import call_folder, keep, sweep
 from lpigd_dist.oracles.templates import Block, with_summaries
 
 STDOUT, STDERR = "lpigd.stdout", "lpigd.stderr"
 # A failure shows this much of the end of the error output: about a screen.
 TAIL_LINES, TAIL_BYTES = 20, 4000
-_SECRETS = ("LPIGD_TOKEN", "RAY_AUTH_TOKEN")
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class _Runner:
         self._verify()
         for path in map(self.locate, oracle.executables if shipped else ()):
             path.chmod(path.stat().st_mode | stat.S_IXUSR)  # an archive does not carry it
-        self.environment = {key: value for key, value in os.environ.items() if key not in _SECRETS}
+        self.environment = {key: value for key, value in os.environ.items() if key not in SECRETS}
         self.program = self._program()
         self.scratch = self._scratch()
 

@@ -10,6 +10,9 @@ from lpigd_dist.calls import Array, Calls, Replies
 
 Evaluate = Callable[[Calls], Replies]
 
+# Environment variables that no oracle may see.
+SECRETS = ("LPIGD_TOKEN", "RAY_AUTH_TOKEN")
+
 
 @dataclass(frozen=True)
 class Signature:

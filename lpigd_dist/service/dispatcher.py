@@ -13,7 +13,7 @@ import numpy as np
 
 from lpigd_dist.calls import Calls, Failure, Replies
 from lpigd_dist.service.accounts import Account
-from lpigd_dist.workers.gather import failed_replies
+from lpigd_dist.workers.gather import failed_replies, timed_out
 from lpigd_dist.workers.local import LocalBackend
 from lpigd_dist.workers.pace import Pace
 from lpigd_dist.workers.protocol import Finished
@@ -98,7 +98,7 @@ class Dispatcher:
                 timeout = min(self._timeout, flight.order.timeout)
                 if now > flight.start + timeout + TRANSIT_SECONDS:
                     self._backend.cancel(worker)
-                    self._lose(worker, Failure("timeout", f"it was killed after the timeout of {timeout:g} s"))
+                    self._lose(worker, timed_out(timeout))
             for _ in range(self._requests.qsize()):
                 self._requests.get()()
             self._feed()

@@ -5,6 +5,10 @@ import numpy as np
 from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
 
 
+def timed_out(seconds: float) -> Failure:
+    return Failure("timeout", f"it was killed after the timeout of {seconds:g} s")
+
+
 def failed_replies(calls: Calls, columns: int, failure: Failure) -> Replies:
     """The same failure for every call."""
     return Replies(np.full((calls.offsets[-1], columns), np.nan), None, dict.fromkeys(range(len(calls)), failure))

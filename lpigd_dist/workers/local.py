@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lpigd_dist.calls import Calls
-from lpigd_dist.errors import JobError, LpigdError, OracleError, WorkerError
+from lpigd_dist.errors import JobError, LpigdError, WorkerError
 from lpigd_dist.interpolation.shards import InCoordinator
 from lpigd_dist.oracles.protocol import Oracle
 from lpigd_dist.workers.machine import gpu_shares, workers_that_fit
@@ -122,8 +122,7 @@ class LocalBackend:
         try:
             process.advance()
         except Crashed as crash:
-            where = f" Its last words are in {self._log}." if self._log else ""
-            self._set_up_failed(name, OracleError(f"the oracle's set-up did not finish: {crash}.{where}"), True)
+            self._set_up_failed(name, crash.in_set_up(self._log), may_mend=True)
         except LpigdError as error:
             self._set_up_failed(name, error, self._has_worked)
         if process.ready:

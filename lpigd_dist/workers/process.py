@@ -15,10 +15,9 @@ from typing import Any
 import cloudpickle
 
 from lpigd_dist.calls import Calls, Replies
-from lpigd_dist.errors import JobError, LpigdError, WorkerError
-from lpigd_dist.oracles.protocol import Oracle
+from lpigd_dist.errors import LpigdError, OracleError, WorkerError
+from lpigd_dist.oracles.protocol import SECRETS, Oracle
 
-SECRETS = ("LPIGD_TOKEN", "RAY_AUTH_TOKEN")
 THREAD_LIMITS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -40,17 +39,15 @@ BOOT = "import sys; sys.path[:] = sys.argv[2:]; from lpigd_dist.workers.worker i
 class Crashed(WorkerError):
     """The worker process has died, and its tree with it."""
 
+    def in_set_up(self, log: Path | None) -> OracleError:
+        """What to tell the user when that happened before the oracle was ready."""
+        where = f" Its last words are in {log}." if log else ""
+        return OracleError(f"the oracle's set-up did not finish: {self}.{where}")
+
 
 def pack(oracle: Oracle) -> bytes:
-    """The oracle as it travels to a worker, lambdas and closures included."""
-    try:
-        packed: bytes = cloudpickle.dumps(oracle)
-    except Exception as error:
-        raise JobError(
-            f"the oracle cannot be sent to a worker: {error}. Create open files, locks and connections "
-            'inside the function, or run it on "inline".'
-        ) from None
-    return packed
+    """The oracle as it travels to a worker, lambdas and closures included. One that cannot raises JobError."""
+    return bytes(cloudpickle.dumps(oracle))
 
 
 class WorkerProcess:

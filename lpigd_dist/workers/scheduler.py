@@ -10,7 +10,7 @@ from typing import Literal
 from lpigd_dist.calls import Calls, Failure, Indices, Replies
 from lpigd_dist.errors import LpigdError
 from lpigd_dist.workers.backlog import Backlog
-from lpigd_dist.workers.gather import failed_replies, take_replies
+from lpigd_dist.workers.gather import failed_replies, take_replies, timed_out
 from lpigd_dist.workers.pace import Pace
 from lpigd_dist.workers.protocol import Backend, Died, Finished
 from lpigd_dist.workers.roster import Roster
@@ -212,8 +212,8 @@ class Scheduler:
         self._observer.worked(Span(flight.worker, flight.start, time.monotonic(), len(flight.indices), outcome))
 
     def _killed(self, flight: _Flight, death: Died | None) -> Replies:
-        timeout = Failure("timeout", f"it was killed after the timeout of {self._timeout:g} s")
-        return failed_replies(flight.batch, self._columns, Failure("crash", death.reason) if death else timeout)
+        failure = Failure("crash", death.reason) if death else timed_out(self._timeout)
+        return failed_replies(flight.batch, self._columns, failure)
 
     def _count(self, flight: _Flight, replies: Replies) -> int:
         """Update the totals, rest a worker whose oracle is busy, and return the failed attempts."""

@@ -133,3 +133,10 @@ def test_close_leaves_no_child_and_no_descriptor():
         values(backend)
     assert set(process.children()) <= children
     assert process.num_fds() <= descriptors
+
+
+def test_an_oracle_that_cannot_travel_is_refused_in_one_message():
+    lock = threading.Lock()
+    with pytest.raises(JobError, match=r"^The oracle cannot be sent to a worker: .*lock") as refusal:
+        LocalBackend(python_oracle(lambda x, theta: lock.locked(), SIGNATURE), RunSettings())
+    assert str(refusal.value).count("cannot be sent") == 1
