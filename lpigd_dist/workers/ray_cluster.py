@@ -167,7 +167,7 @@ def _reach(address: str, patience: float) -> None:
 @contextmanager
 def _connected(address: str, variables: Mapping[str, str]) -> Iterator[None]:
     with _process_kept():
-        from ray._private import ray_constants, worker
+        from ray._private import ray_constants, utils, worker
     with contextlib.ExitStack() as stack:
         # Ray prints the cluster's warnings on standard output, which is for results, whatever `log_to_driver` says.
         stack.enter_context(
@@ -175,6 +175,9 @@ def _connected(address: str, variables: Mapping[str, str]) -> Iterator[None]:
         )
         # Under `uv run`, Ray would upload the whole working folder.
         stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        # The caller's signal handlers stay.
+        stack.enter_context(patch.object(utils, "set_sigterm_handler"))
+        stack.enter_context(patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
         stack.callback(_disconnect)
         with _process_kept():
             os.environ.update(variables)
@@ -205,7 +208,7 @@ def _disconnect() -> None:
 
     with _process_kept():
         ray.shutdown()
-    _reread_token()
+        _reread_token()
 
 
 def _reread_token() -> None:
@@ -218,15 +221,28 @@ def _reread_token() -> None:
 
 @contextmanager
 def _process_kept() -> Iterator[None]:
-    """Undo what Ray does to the environment, the exception hook and the signal handlers."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(_restore_environment, dict(os.environ))
-        stack.callback(setattr, sys, "excepthook", sys.excepthook)
-        if threading.current_thread() is threading.main_thread():
+    """Undo what Ray does to the environment, the exception hook and the signal handlers.
+
+    Ctrl-C and SIGTERM wait until the end, unless repeated: a connection that is half made later aborts the process.
+    """
+    held: list[int] = []
+
+    def hold(number: int, _: object) -> None:
+        if held:
+            raise KeyboardInterrupt
+        held.append(number)
+
+    try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(_restore_environment, dict(os.environ))
+            stack.callback(setattr, sys, "excepthook", sys.excepthook)
             for number in (signal.SIGINT, signal.SIGTERM):
-                if (handler := signal.getsignal(number)) is not None:
-                    stack.callback(signal.signal, number, handler)
-        yield
+                if threading.current_thread() is threading.main_thread() and signal.getsignal(number) is not None:
+                    stack.callback(signal.signal, number, signal.signal(number, hold))
+            yield
+    finally:
+        if held:
+            signal.raise_signal(held[0])
 
 
 def _restore_environment(saved: Mapping[str, str]) -> None:

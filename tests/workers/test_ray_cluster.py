@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -79,6 +80,29 @@ def test_a_private_ray_goes_with_its_files_when_the_coordinator_is_killed(tmp_pa
     until(lambda: not any(map(is_alive, family)))
     assert not os.path.exists(folder)  # noqa: PTH110
     assert not list(long.iterdir())
+
+
+INTERRUPTED = """
+import signal, sys, time, psutil, ray
+from lpigd_dist.workers.ray_cluster import private_ray
+
+number, connect = int(sys.argv[1]), ray._raylet.CoreWorker
+signal.signal(number, signal.default_int_handler)
+ray._raylet.CoreWorker = lambda *arguments: (connect(*arguments), signal.raise_signal(number))[0]
+try:
+    with private_ray(cpus=1):
+        pass
+except KeyboardInterrupt:
+    time.sleep(3)  # for any thread of Ray's that is left to find the cluster gone
+    print("interrupted, leaving", len(psutil.Process().children(recursive=True)))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_in_the_middle_of_connecting_is_an_ordinary_interruption(number):
+    output = subprocess.check_output([sys.executable, "-c", INTERRUPTED, str(int(number))], text=True)
+    assert output == "interrupted, leaving 0\n"
 
 
 @pytest.fixture
