@@ -1,6 +1,6 @@
 """An interpolant that grows: it asks for nodes where its error costs most, and learns from their values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.cell import Cell, Stake, first_cell, least_nodes, relearned
 from lpigd_dist.interpolation.market import Offer
-from lpigd_dist.interpolation.patchwork import Moments, Patchwork
+from lpigd_dist.interpolation.patchwork import Moments, Patchwork, Scale
 from lpigd_dist.interpolation.plot import Plot
 from lpigd_dist.interpolation.region import SAMPLE, Region
 from lpigd_dist.interpolation.regression import narrowed
@@ -24,8 +24,6 @@ SHARP = 100.0  # at one site, that only a kink or a jump explains
 MOST_STRAYS = 4  # in one cell and round
 CORNERS, SHARP_CORNERS = 24, 120  # of one cell in an audit, before and after a kink has been seen
 NONE = np.zeros(0, np.intp)
-
-Scale = Callable[[Array], Array]  # (nodes, lines, ...) values to (nodes, lines, q, a), in units where all matter alike
 
 
 class Interpolant:

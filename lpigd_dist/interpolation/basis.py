@@ -77,6 +77,44 @@ def useful_degrees(x: Array) -> Indices:
 
 
 @dataclass(frozen=True)
+class Factored:
+    """A basis at k points, as term t = head[head_of[t]] * tail[tail_of[t]], the tail being one axis's polynomials.
+
+    A pass over millions of rows is limited by memory traffic, and the factors are several times smaller than the terms.
+    """
+
+    head: Array
+    tail: Array
+    head_of: Indices
+    tail_of: Indices
+
+    def __len__(self) -> int:
+        return self.head.shape[1]
+
+    def times(self, coefficients: Array) -> Array:
+        """(terms, columns) coefficients to (k, columns) values."""
+        if not self._pays(coefficients.shape[1]):
+            return self._terms().T @ coefficients
+        table = np.zeros((len(self.tail), coefficients.shape[1], len(self.head)))
+        table[self.tail_of, :, self.head_of] = coefficients
+        partial = (table.reshape(-1, len(self.head)) @ self.head).reshape(len(self.tail), -1, len(self))
+        return np.einsum("tck,tk->ck", partial, self.tail).T
+
+    def sums(self, values: Array) -> Array:
+        """(k, columns) values to (terms, columns) sums of each term times the values."""
+        if not self._pays(values.shape[1]):
+            return self._terms() @ values
+        partial = (self.tail[:, None, :] * np.ascontiguousarray(values.T)).reshape(-1, len(self))
+        return (partial @ self.head.T).reshape(len(self.tail), -1, len(self.head))[self.tail_of, :, self.head_of]
+
+    def _pays(self, columns: int) -> bool:
+        return columns * len(self.tail) < 2 * len(self.head_of)
+
+    def _terms(self) -> Array:
+        return self.head[self.head_of] * self.tail[self.tail_of]
+
+
+@dataclass(frozen=True)
 class Basis:
     frame: Frame
     powers: Indices  # (terms, e): each term's degree along each axis, the constant first
@@ -87,6 +125,17 @@ class Basis:
     def __call__(self, x: Array) -> Array:
         """(terms, k) values of the terms at (k, d) inputs."""
         return self.on_cube(self.frame(x))
+
+    def factored(self, x: Array) -> Factored:
+        u, (axis, head, head_of) = self.frame(x), self._without_longest_axis
+        tail_of = self.powers[:, axis]
+        return Factored(head.on_cube(u), chebyshev.chebvander(u[:, axis], tail_of.max()).T, head_of, tail_of)
+
+    @cached_property
+    def _without_longest_axis(self) -> tuple[int, "Basis", Indices]:
+        axis = int(self.powers.max(axis=0).argmax())
+        powers, index = np.unique(self.powers * (np.arange(self.powers.shape[1]) != axis), axis=0, return_inverse=True)
+        return axis, Basis(self.frame, powers), index.ravel()
 
     def on_cube(self, u: Array) -> Array:
         degrees, first, *others = self._factors

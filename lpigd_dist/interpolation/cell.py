@@ -7,10 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from lpigd_dist.calls import Array, Indices
+from lpigd_dist.interpolation.basis import Factored
 from lpigd_dist.interpolation.region import SAMPLE, STEPS, Region
-from lpigd_dist.interpolation.regression import Regression, regress, unlearnt
+from lpigd_dist.interpolation.regression import Regression, regress, unlearnt, usual_decay
 
 REFIT_CHANGE = 2.0  # the values' roughness may change by this factor before the decay is learnt again
+UPSET = 10.0  # and by this factor at a trial step
+STUCK = 100.0  # a roughness at which the decay is suspected of being far too fast
 RESHAPE_GROWTH = 1.35  # frames and cuts are tried again when the nodes have grown by this factor
 CUT_PRICE = 2.0  # log-likelihood that a cut has to earn
 NODES_AN_AXIS, MOST_NODES = 50, 220  # beyond these a cell is cut anyway, as a regression costs nodes³
@@ -27,7 +30,7 @@ class Cell:
     roughness: float = 0.0  # innovations over spread, when the decay was learnt
     shaped_at: int = 0  # the number of nodes when frames and cuts were last tried
     surprise: float = 1.0  # how far the newest nodes' values missed their prediction, in its own standard deviations
-    kept_terms: dict[tuple[int, int], Array] = field(default_factory=dict)  # by shard
+    kept_terms: dict[tuple[int, int], Factored] = field(default_factory=dict)  # by shard
 
     @cached_property
     def candidate_doubt(self) -> Array:
@@ -74,7 +77,7 @@ def relearned(cell: Cell, nodes: Indices, values: Array, noise: float, surprise:
         if 1 / REFIT_CHANGE < change < REFIT_CHANGE:
             return [cell]
     x = region.sites.coordinates(nodes)
-    regression = regress(before.basis.frame, x, values, noise, before.decay, STEPS)
+    regression = _regress_from(before, x, values, noise)
     most = min(NODES_AN_AXIS * np.count_nonzero(region.top_degree), MOST_NODES)
     shaped_at = cell.shaped_at
     if np.ptp(values, axis=0).any() and (
@@ -85,6 +88,23 @@ def relearned(cell: Cell, nodes: Indices, values: Array, noise: float, surprise:
         if gain > CUT_PRICE or (len(nodes) > most and np.isfinite(gain)):
             return _halves(Cell(region, nodes, regression), axis, position, values, noise, surprise, gain > CUT_PRICE)
     return [Cell(region, nodes, regression, _roughness(regression, values), shaped_at, surprise)]
+
+
+def adapted(cell: Cell, values: Array, noise: float) -> Cell:
+    """The cell, with its decay learnt again if these values are far rougher than those that it knows."""
+    if _roughness(cell.regression, values) <= UPSET * cell.roughness:
+        return cell
+    x, before = cell.region.sites.coordinates(cell.nodes), cell.regression
+    return Cell(cell.region, cell.nodes, _regress_from(before, x, values, noise))
+
+
+def _regress_from(before: Regression, x: Array, values: Array, noise: float) -> Regression:
+    """From the last decay, or from the usual one if the values have become too rough for that."""
+    frame = before.basis.frame
+    found = regress(frame, x, values, noise, before.decay, STEPS)
+    if _roughness(found, values) < STUCK:
+        return found
+    return min(found, regress(frame, x, values, noise, usual_decay(frame), STEPS), key=lambda fit: fit.misfit)
 
 
 def _halves(

@@ -1,18 +1,21 @@
 """The weights of a set of cells, shard by shard: from nodes to lines, and back from lines to each cell's terms."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
 from lpigd_dist.calls import Array, Indices
-from lpigd_dist.interpolation.cell import Cell
+from lpigd_dist.interpolation.basis import Factored
+from lpigd_dist.interpolation.cell import Cell, adapted
 from lpigd_dist.interpolation.sites import Sites
 from lpigd_dist.interpolation.table import Table
 
-SHARD_LINES = 8192  # small enough for a shard's terms to stay in the processor's cache
+SHARD_LINES = 4096  # small enough for a shard's terms to stay in the processor's cache
 KEPT_SITES = 2**16  # terms are kept for the first sites, and rebuilt in each pass for the rest
+
+Scale = Callable[[Array], Array]  # (nodes, lines, ...) values to (nodes, lines, q, a), in units where all matter alike
 
 
 def shard_spans(sites: Sites, limit: int) -> Iterator[tuple[int, int]]:
@@ -51,6 +54,14 @@ class Patchwork:
         values = (self.at_nodes(table, cell.nodes).reshape(len(cell.nodes), -1) for cell in self.cells)
         return [cell.regression.coefficients(known) for cell, known in zip(self.cells, values, strict=True)]
 
+    def adapted(self, table: Table, scale: Scale, noise: float) -> "Patchwork":
+        """For values at another theta. Weights that were learnt on smooth values can blow up on rough ones."""
+        cells = []
+        for cell in self.cells:
+            scaled = scale(self.at_nodes(table, cell.nodes))
+            cells.append(adapted(cell, scaled.reshape(len(scaled), -1), noise * np.sqrt(scaled.shape[1])))
+        return replace(self, cells=tuple(cells))
+
     def no_moments(self) -> Moments:
         return Moments([0.0] * len(self.cells), [0.0] * (len(self.cells) + 1))
 
@@ -62,7 +73,7 @@ class Patchwork:
             if len(members):
                 terms = cell.kept_terms.get((start, stop))
                 if terms is None:
-                    terms = cell.regression.basis(sites.coordinates(members))
+                    terms = cell.regression.basis.factored(sites.coordinates(members))
                 if stop <= KEPT_SITES:
                     cell.kept_terms[start, stop] = terms
                 parts.append((index, sites.lines(members) - first, terms))
@@ -74,7 +85,7 @@ class Patchwork:
 class Shard:
     first_line: int
     size: int
-    parts: list[tuple[int, Indices, Array]]  # a cell, its lines in this shard, and its (terms, sites)
+    parts: list[tuple[int, Indices, Factored]]  # a cell, its lines in this shard, and its terms there
     exact_lines: Indices
 
     def interpolate(self, coefficients: list[Array], table: Table) -> Array:
@@ -83,14 +94,14 @@ class Shard:
         values = np.empty((self.size, *shape))
         values[self.exact_lines] = table[self.exact_lines + self.first_line]
         for index, lines, terms in self.parts:
-            values[lines] = (terms.T @ coefficients[index]).reshape(len(lines), *shape)
+            values[lines] = terms.times(coefficients[index]).reshape(len(lines), *shape)
         return values
 
     def accumulate(self, moments: Moments, sensitivity: Array, size: Array | None = None) -> None:
         """Add this shard's (lines, q, b) sensitivity. `size` stands in for it in the second moments."""
         size = sensitivity if size is None else size
         for index, lines, terms in self.parts:
-            moments.first[index] += terms @ sensitivity[lines].reshape(terms.shape[1], -1)
+            moments.first[index] += terms.sums(sensitivity[lines].reshape(len(terms), -1))
         for index, lines, *_ in (*self.parts, (-1, self.exact_lines)):
             by_output = size[lines].transpose(1, 0, 2)
             moments.second[index] += by_output.transpose(0, 2, 1) @ by_output

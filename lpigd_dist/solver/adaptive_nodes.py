@@ -69,6 +69,12 @@ class AdaptiveNodes:
         if self._slopes is not None or cells[0].cells != self.weights.value_cells.cells or not cells[0].cells:
             self.weights = replace(self.weights, value_cells=cells[0], slope_cells=cells[1])
 
+    def weights_for(self, known: Known) -> AdaptiveWeights:
+        cells = self.weights.value_cells.adapted(known.values, known.scaled, known.scaled_noise)
+        return (
+            self.weights if cells.cells == self.weights.value_cells.cells else replace(self.weights, value_cells=cells)
+        )
+
     def doubt(self, known: Known, sums: Sums) -> Doubt:
         found: Sensitivities = sums.moments
         self._suspects, self._rank = found.suspects, max(known.whiten.shape[1], 1) if known.whiten.ndim else 1
@@ -106,6 +112,8 @@ class AdaptiveNodes:
         if self._slopes is not None:
             blurred = [Stake.pointwise(stake.cell, stake.exposure) for stake in slopes]
             buy(self._slopes.offers(blurred, price, paid, growth), blur**2 * self._rank)
+            if self._slopes.pending and self._slopes.rough:  # the data may show a feature that no node has met
+                self._slopes.include(self._suspects[:1])
             self._values.include(self._slopes.wanted)
         offers = self._values.offers(values, 1.0, EMPTY, growth)
         if self._slopes is not None:

@@ -31,6 +31,7 @@ class AdaptiveWeights:
     slope_cells: Patchwork | None  # None for a gradient oracle
     measured: Measured | None  # in the order of sites.rows
     limit: int  # only the first sites count
+    sensitive: bool = True  # whether a pass also sums what the error estimate needs
 
     @property
     def sites(self) -> Sites:
@@ -56,9 +57,13 @@ class AdaptiveWeights:
             terms, tally = reducer.rows(self.measured.take(span), value_shard.interpolate(value_terms, values)[line])
             slope, weight = (_by_line(column, line, value_shard.size) for column in (terms.slope, terms.weight))
             parts.append(Sums.of(jacobian, slope, weight, tally))
+            if not self.sensitive:
+                continue
             value_shard.accumulate(of_values, weight[:, :, None] * jacobian)
             slope_shard.accumulate(of_slopes, slope[:, :, None], np.sqrt((slope**2 + weight) / 2)[:, :, None])
             pulls.append(_strongest((slope**2 / (weight + 1e-300)).sum(axis=1), value_shard.first_line))
+        if not self.sensitive:
+            return Sums.total(parts)
         strength, lines = np.concatenate(pulls, axis=1)
         suspects = np.searchsorted(self.sites.line_start, lines[np.argsort(-strength)[:SUSPECTS]], "right") - 1
         return replace(Sums.total(parts), moments=Sensitivities(of_values, of_slopes, suspects))

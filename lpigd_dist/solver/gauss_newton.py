@@ -11,6 +11,7 @@ from scipy.optimize import brentq
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
 from lpigd_dist.solver.caller import Asking
+from lpigd_dist.solver.curvature import NEAR
 from lpigd_dist.solver.metric import Quadratic
 from lpigd_dist.solver.setting import Setting
 from lpigd_dist.solver.survey import Trial
@@ -89,7 +90,7 @@ class GaussNewton:
         model, mismatch = survey.quadratic, 0.0 if survey.weights.exact else max(MISMATCH, 2 * survey.doubt.error)
         slack = 3 * surveyor.noise_norm + 1e-14 * abs(survey.loss)
         mismatch += survey.doubt.from_slopes
-        if model.distance < 4 * mismatch:
+        if model.distance < min(4 * mismatch, NEAR):
             slack += mismatch * model.length(move)
         return (survey.loss - surveyor.loss(trial) + slack) / max(
             model.decrease(move), -model.gradient @ move / 2, 1e-100

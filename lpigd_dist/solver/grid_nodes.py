@@ -16,7 +16,7 @@ from lpigd_dist.interpolation.sites import Sites
 from lpigd_dist.solver.grid_doubt import Assessor
 from lpigd_dist.solver.grid_layout import Layout
 from lpigd_dist.solver.grid_weights import CollapsedWeights, KeptWeights
-from lpigd_dist.solver.nodes import EMPTY, NO_DOUBT, Doubt, Known
+from lpigd_dist.solver.nodes import EMPTY, NO_DOUBT, Doubt, Known, Weights
 from lpigd_dist.solver.reducer import Sums
 from lpigd_dist.solver.setting import Setting
 
@@ -52,6 +52,9 @@ class GridNodes:
     def wanted(self) -> tuple[Indices, Indices]:
         valued, sloped = (np.union1d(rows, self._assessor.weights.nodes) for rows in self._assessor.wanted())
         return valued, sloped if self._setting.measured else EMPTY
+
+    def weights_for(self, known: Known) -> Weights:
+        return self.weights
 
     def tested(self) -> Indices:
         return EMPTY

@@ -95,6 +95,9 @@ class Nodes(Protocol):
 
     def learn(self, known: Known) -> None: ...
 
+    def weights_for(self, known: Known) -> Weights:
+        """For the values at a trial step: the last weights, unless these values would make them blow up."""
+
     def doubt(self, known: Known, sums: Sums) -> Doubt: ...
 
     def refine(self, goal: float, blur: float) -> bool:

@@ -96,7 +96,7 @@ class Search:
             return None
         refined = (coarse or self.setting.wide) and self._refine(survey, target)
         # Many workers can take a doubtful step in the same round as the new nodes.
-        hopeful = self.setting.wide and distance > max(doubt.error / 2, target / 2) and doubt.blur < 2 * FAR_BLUR
+        hopeful = self.setting.wide and distance > max(doubt.error / 2, target / 2) and doubt.blur < FAR_BLUR
         if surveyor.renew_for_steps(STALE_SHARE * target) or (coarse and refined and not hopeful):
             return None
         if coarse and not refined and not counting and distance < max(doubt.error / 10, target / 3):

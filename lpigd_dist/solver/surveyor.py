@@ -81,10 +81,11 @@ class Surveyor:
             self.curvature.refused |= self._keeps_slopes and survey.quadratic.length(point.z - survey.z) < NEAR
             return None
         with np.errstate(over="ignore", invalid="ignore"):
+            weights = self.nodes.weights_for(replace(self._known(survey), values=point.values))
             if survey.reducer:
-                sums = survey.weights.reduce(point.values, point.slopes if slopes else survey.slopes, survey.reducer)
+                sums = weights.reduce(point.values, point.slopes if slopes else survey.slopes, survey.reducer)
             else:
-                sums = Sums(survey.weights.gradient(point.values), None)
+                sums = Sums(weights.gradient(point.values), None)
         if not np.isfinite(sums.gradient).all() or sums.loss == np.inf:
             return None
         return Trial(point, with_prior(sums, self.space, point.z, survey.prior_weight))
@@ -183,7 +184,7 @@ class Surveyor:
         if self._by_old_slopes is None or self.anchor is not self.point or not self.reducer or not self.survey.reducer:
             return
         (old_z, old_gradient), survey, self._by_old_slopes = self._by_old_slopes, self.survey, None
-        sums = survey.weights.reduce(self.point.values, self.point.slopes, self.reducer)
+        sums = self.nodes.weights_for(self._known(survey)).reduce(self.point.values, self.point.slopes, self.reducer)
         gradient = with_prior(sums, self.space, self.point.z, survey.prior_weight).gradient
         # A change of scale that all outputs share changes the unit, not the answer.
         gradient = gradient * np.exp(2 * np.log(self.reducer.scale / survey.reducer.scale).mean())
