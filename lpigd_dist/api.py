@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from lpigd_dist.coordinator import run_job
 from lpigd_dist.errors import JobError
 from lpigd_dist.job.arrays import Arrays, name_arrays
 from lpigd_dist.job.header import Wanted
 from lpigd_dist.job.job import Job
-from lpigd_dist.job.load import TABLE_OF, Tables, make_tables, parse, read_source
+from lpigd_dist.job.load import LAUNCH_KEYS, TABLE_OF, Tables, make_tables, parse, read_source
 from lpigd_dist.job.rows import Rows, check_outputs, make_problem, read_file, without_missing
 from lpigd_dist.job.schema import DataTable
 from lpigd_dist.job.validation import listing
-from lpigd_dist.output.result import Result, Step
+from lpigd_dist.output.result import Callback, Result
 
 Location = str | os.PathLike[str]
 Parameters = Mapping[str, Any] | Sequence[Any] | np.ndarray
 Function = Callable[..., Any] | str
-Callback = Callable[[Step], object]
 
 FILE_KEYS = ("file", "separator", "encoding", "skip_lines", "sheet")
 
@@ -65,7 +65,7 @@ def run(job: Location, **options: Any) -> Result:
 
 
 def _take_launch(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: options.pop(key) for key in ("out", "callback", "start", "fresh", "progress") if key in options}
+    return {key: options.pop(key) for key in LAUNCH_KEYS if key in options}
 
 
 def launch_job(
@@ -76,8 +76,6 @@ def launch_job(
     fresh: bool = False,
     progress: bool = False,
 ) -> Result:
-    from lpigd_dist.coordinator import run_job  # with SciPy, for which a mistake in the job need not wait
-
     if callback is not None and not callable(callback):
         raise JobError(f"callback is {callback!r}. Give a function of one argument.")
     if start is not None:
@@ -163,7 +161,7 @@ def assemble(tables: Tables, read: Callable[[DataTable], Rows], measured: bool =
         )
     gaps = check_outputs(rows, job.problem, tables.method.loss) if measured else ()
     warnings = (*rows.warnings, *gaps, *job.warnings)
-    return replace(job, run=tables.run, warnings=warnings, source=tables.source)
+    return replace(job, run=tables.run, warnings=warnings, source=tables.source, columns=tables.data.oracle_columns)
 
 
 def _on_servers(tables: Tables, read: Callable[[DataTable], Rows]) -> tuple[Job, Rows]:

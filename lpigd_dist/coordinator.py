@@ -1,9 +1,9 @@
 """The one loop that joins the solver, the journal and the workers."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from threadpoolctl import threadpool_limits
 
@@ -18,14 +18,14 @@ from lpigd_dist.output.journal import open_journal
 from lpigd_dist.output.keys import fit_key, model_key
 from lpigd_dist.output.progress import Progress, open_progress
 from lpigd_dist.output.record import JournalRecord, LeftPath, Record
-from lpigd_dist.output.result import Result, Status, Step
+from lpigd_dist.output.result import Callback, Result, Status
 from lpigd_dist.output.standing import Standing
-from lpigd_dist.rounds import UNCHECKED, Rounds
-from lpigd_dist.solver.driver import Solver
+from lpigd_dist.rounds import UNCHECKED, Rounds, Watcher
 from lpigd_dist.solver.problem import Iteration, Problem, Solution
-from lpigd_dist.workers.scheduler import BudgetSpent, Load, Observer, Scheduler, Span
+from lpigd_dist.workers.scheduler import BudgetSpent, Load, Scheduler, Span
 
-Callback = Callable[[Step], object]
+if TYPE_CHECKING:
+    from lpigd_dist.solver.driver import Solver
 
 
 def run_job(
@@ -38,8 +38,7 @@ def run_job(
 ) -> Result:
     """Fit the job, resuming from the journal in `out` if there is one. Ctrl-C and SIGTERM end it as `interrupted`."""
     standing = Standing(job)
-    # Threads change the order of a BLAS sum, which would tie the answer to the machine's count of cores.
-    with threadpool_limits(1, user_api="blas"), Interruption() as interruption, ExitStack() as stack:
+    with Interruption() as interruption, ExitStack() as stack:
         record, folder = Record(), None
         if out is not None:
             folder = Folder(Path(out).absolute(), job)
@@ -52,7 +51,7 @@ def run_job(
         return fit.finish(status, message)
 
 
-class _Fit(Observer):
+class _Fit(Watcher):
     """One run of a fit."""
 
     def __init__(
@@ -81,6 +80,10 @@ class _Fit(Observer):
             try:
                 backend = stack.enter_context(closing(open_backend(job.oracle, job.run, log)))
                 self._interruption.listen()  # Ray sets its own handler when it starts
+                with self._interruption.delayed():  # an import that is cut short cannot always be made again
+                    _solver_class()  # while the workers start, and before the limit, which must see SciPy's BLAS
+                # Threads change the order of a BLAS sum, which would tie the answer to the machine's count of cores.
+                stack.enter_context(threadpool_limits(1, user_api="blas"))
                 scheduler = Scheduler(backend, job.oracle.signature.width, job.timeout, job.run.duplicates)
                 self._rounds = Rounds(backend, scheduler, self._record, job.method.max_calls, self)
                 ending = self._solve(self._rounds)
@@ -108,7 +111,7 @@ class _Fit(Observer):
             return self._solver.solution()
         if self._folder:
             self._folder.keep_result()
-        return Solver(_started_at(self._job.problem, unreached), self._job.method).solution()
+        return _solver_class()(_started_at(self._job.problem, unreached), self._job.method).solution()
 
     def _go_on(self, how: str) -> str:
         if self._folder is None:
@@ -122,7 +125,7 @@ class _Fit(Observer):
             self._folder.holds_another_fit = not self._record.is_resumed
         while True:
             problem = _started_at(self._job.problem, self._record.rewind())
-            self._solver = Solver(
+            self._solver = _solver_class()(
                 problem, replace(self._job.method, tolerance=self._tolerance), rounds.width, rounds.backend.shards
             )
             try:
@@ -147,7 +150,7 @@ class _Fit(Observer):
     def _tolerance(self) -> float:
         return self._record.recorded_tolerance or self._job.method.tolerance
 
-    def _drive(self, solver: Solver, rounds: Rounds) -> None:
+    def _drive(self, solver: "Solver", rounds: Rounds) -> None:
         rounds.rounds = 0
         self._standing.history.clear()
         steps, replies = solver.steps(), None
@@ -173,6 +176,11 @@ class _Fit(Observer):
         if self._callback:
             self._callback(step)
 
+    def pause(self) -> None:
+        if self._folder and self._solver:
+            self._count()
+            self._folder.draw_rows(self._standing, self._solver.solution)
+
     def tick(self, load: Load) -> None:
         self._count()
         self._standing.load = load
@@ -183,16 +191,14 @@ class _Fit(Observer):
             self._standing.timeline.add(span)
 
     def _count(self) -> None:
-        standing, rounds = self._standing, self._rounds
-        if rounds:
-            standing.rounds, standing.oracle_calls = rounds.rounds, rounds.oracle_calls
-            standing.replayed_calls, standing.failed_calls = rounds.replayed_calls, rounds.failed_calls
+        if self._rounds:
+            self._rounds.count(self._standing)
 
     def _show(self) -> None:
         self._interruption.check()
         self._progress.update()
-        if self._folder and self._solver:
-            self._folder.note_running(self._standing, self._solver.solution)
+        if self._folder:
+            self._folder.note_running(self._standing)
 
     def _report_failure(self, error: LpigdError) -> None:
         self._count()
@@ -207,6 +213,13 @@ class _Fit(Observer):
         if self._folder:
             self._folder.write(result, self._standing, self._solution)
         return result
+
+
+def _solver_class() -> type["Solver"]:
+    """It comes with SciPy, whose import takes as long as a worker's start."""
+    from lpigd_dist.solver.driver import Solver
+
+    return Solver
 
 
 def _started_at(problem: Problem, theta: Array | None) -> Problem:

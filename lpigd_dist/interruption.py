@@ -3,6 +3,8 @@
 import signal
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Launchers pass a signal on, so it often comes twice. One that comes this much later cuts the ending short.
@@ -14,7 +16,7 @@ class Interruption:
 
     def __enter__(self) -> "Interruption":
         self._first: float | None = None
-        self._is_ending = False
+        self._is_held = False
         in_main_thread = threading.current_thread() is threading.main_thread()
         self._before = {number: signal.getsignal(number) for number in SIGNALS if in_main_thread}
         self.listen()
@@ -30,11 +32,19 @@ class Interruption:
 
     def hold_back(self) -> None:
         """The fit is over, and only closes and writes from here on."""
-        self._is_ending = True
+        self._is_held = True
+
+    @contextmanager
+    def delayed(self) -> Iterator[None]:
+        """A signal takes effect after this block."""
+        self._is_held = True
+        yield
+        self._is_held = False
+        self.check()
 
     def check(self) -> None:
         """Raise again if a signal's exception was swallowed, as by a bare `except` in an inline oracle."""
-        if self._first is not None and not self._is_ending:
+        if self._first is not None and not self._is_held:
             raise KeyboardInterrupt
 
     def _handle(self, *_: object) -> None:

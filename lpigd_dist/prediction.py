@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from lpigd_dist.api import Function, Location, as_result, assemble, python_tables
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
+from lpigd_dist.interruption import Interruption
 from lpigd_dist.job.arrays import Arrays, name_arrays
 from lpigd_dist.job.header import Wanted
 from lpigd_dist.job.job import Job, Source
@@ -20,12 +21,14 @@ from lpigd_dist.job.load import Tables, parse, read_source
 from lpigd_dist.job.rows import Rows, read_file, without_missing
 from lpigd_dist.job.schema import DataTable
 from lpigd_dist.job.validation import listing
-from lpigd_dist.output.fitted import write_fitted
-from lpigd_dist.output.folder import JOB_FILE, JOB_FORMAT, MOST_CSV_ROWS
+from lpigd_dist.output.fitted import SUFFIXES, suffix_for, write_fitted
+from lpigd_dist.output.folder import JOB_FILE, JOB_FORMAT
+from lpigd_dist.output.progress import Progress, open_progress
 from lpigd_dist.output.result import Result, number, read_stored
+from lpigd_dist.output.standing import Standing
 from lpigd_dist.output.summary import counted, printable
-from lpigd_dist.rounds import open_rounds
-from lpigd_dist.solver.predict import predict as predict_rows
+from lpigd_dist.rounds import Rounds, Watcher, open_rounds
+from lpigd_dist.workers.scheduler import Load
 
 FORMAT = 1
 ACCURACY = 0.01  # of the fit's rmse: too little to show in a plot, or in the errors' first three digits
@@ -42,15 +45,7 @@ class Prediction:
     fit_rmse: dict[str, float | None]
     oracle_calls: int
     warnings: list[str]
-    job: Job = field(kw_only=True)
-
-    @property
-    def file_name(self) -> str:
-        return "predicted.csv" if len(self.values) <= MOST_CSV_ROWS else "predicted.parquet"
-
-    def write(self, path: Location) -> None:
-        """Each row's inputs, measurements, predictions and residuals, as CSV or Parquet."""
-        write_fitted(Path(path), self.job.problem, self.values, self.job.oracle.signature)
+    file: Path | None = None  # where the rows were written
 
     def to_json(self) -> str:
         figures = {name: getattr(self, name) for name in ("rmse", "bias", "fit_rmse", "oracle_calls", "warnings")}
@@ -77,6 +72,8 @@ def predict(
     job: Location | None = None,
     accuracy: float | None = None,
     out: Location | None = None,
+    fresh: bool = False,
+    progress: bool = False,
     **options: Any,
 ) -> Prediction:
     """The model of an earlier fit at the rows `x`: a data file, a frame or an array.
@@ -85,14 +82,13 @@ def predict(
         otherwise give the function as `simulate`, or the job file as `job`.
     y: measurements to compare with, if they are not columns of `x`.
     accuracy: the allowed RMS interpolation error over the fit's rmse. 0 calls the oracle at each distinct row.
-    out: a .csv or .parquet file to write.
+    out: a .csv or .parquet file to write, or a folder for predicted.csv. The calls are kept in a journal beside it.
+    fresh, progress: as in `run`.
     options: keys of [data], [oracle] and [run].
     """
     accuracy = ACCURACY if accuracy is None else accuracy
     if not 0 <= accuracy < math.inf:
         raise JobError(f"accuracy is {accuracy}. Give a fraction of the fit's rmse, or 0 to call each row.")
-    if out is not None:
-        check_out(Path(out), x)
     fitted = as_result(result)
     if simulate is not None:
         prepared = _of_function(simulate, fitted, x, y, options)
@@ -103,20 +99,24 @@ def predict(
         prepared = _of_job_file(source, fitted, x, y, options)
         if prepared.oracle.fingerprint() != fingerprint:
             raise JobError(
-                "This is not the oracle that was fitted: it has changed since, or only one of the two is a server's. "
-                f"Fit again, or to use the parameters anyway name the job: --job {source.path} (job=... in Python)."
+                "This is not the oracle that was fitted. If the fit ran on gRPC servers, give the same --on. If the "
+                f"model has changed, fit again, or to use the parameters anyway give --job {source.path} (job=...)."
             )
-    prediction = _run(prepared, fitted, accuracy)
-    if out is not None:
-        prediction.write(out)
-    return prediction
+    file = None if out is None else _file_to_write(Path(out), x, len(prepared.problem.x))
+    values, calls = _run(prepared, fitted, accuracy, file and file.with_suffix(".journal"), fresh, progress)
+    if file:
+        write_fitted(file, prepared.problem, values, prepared.oracle.signature)
+    return _compared(prepared, fitted, values, calls, file)
 
 
-def check_out(out: Path, x: Any) -> None:
-    if out.suffix not in (".csv", ".parquet") or not out.parent.is_dir():
+def _file_to_write(out: Path, x: Any, rows: int) -> Path:
+    if out.is_dir():
+        out /= f"predicted{suffix_for(rows)}"
+    if out.suffix not in SUFFIXES or not out.parent.is_dir():
         raise JobError(f"Cannot write predictions to {out}. Name a .csv or .parquet file in a folder that exists.")
     if isinstance(x, str | os.PathLike) and out.resolve() == Path(x).resolve():
         raise JobError(f"{out} is the data file, which the predictions would replace. Name another file.")
+    return out
 
 
 def _stored_source(result: Result | Location) -> tuple[Source, str]:
@@ -148,7 +148,7 @@ def _of_job_file(source: Source, fitted: Result, x: Any, y: Any, options: Mappin
 
 
 def _of_function(simulate: Function, fitted: Result, x: Any, y: Any, options: Mapping[str, Any]) -> Job:
-    keys = {"outputs": list(fitted.rmse)} | dict(options)
+    keys = fitted.columns | {"outputs": list(fitted.rmse)} | dict(options)
     tables, arrays = python_tables("simulate", simulate, x, y, fitted.parameters, keys)
     return _prepare(tables, fitted, arrays)
 
@@ -175,14 +175,42 @@ def _prepare(tables: Tables, fitted: Result, table: Path | Arrays) -> Job:
     return job
 
 
-def _run(job: Job, fitted: Result, accuracy: float) -> Prediction:
+@dataclass(frozen=True)
+class _Shown(Watcher):
+    rounds: Rounds
+    standing: Standing
+    display: Progress
+
+    def tick(self, load: Load) -> None:
+        self.rounds.count(self.standing)
+        self.standing.load = load
+        self.display.update()
+
+
+def _run(
+    job: Job, fitted: Result, accuracy: float, journal: Path | None, fresh: bool, progress: bool
+) -> tuple[Array, int]:
+    """The (rows, outputs) values, and the calls that they cost."""
+    theta = np.array([fitted.parameters[parameter.name] for parameter in job.problem.parameters])
+    allowed = accuracy * np.array([fitted.rmse.get(name) or 0.0 for name in job.problem.outputs])
+    standing = Standing(job, is_fit=False)
+    with (
+        Interruption() as interruption,
+        open_progress(standing, progress) as display,
+        open_rounds(job.oracle, job.run, job.timeout, journal, fresh, job.problem.parameters) as rounds,
+    ):
+        interruption.listen()
+        from lpigd_dist.solver.predict import predict as predict_rows  # with SciPy, while the workers start
+
+        rounds.forget_failures()  # with no step to shorten, they would only end this run too
+        rounds.watcher = _Shown(rounds, standing, display)
+        return rounds.drive(predict_rows(job.problem, theta, allowed)), rounds.oracle_calls
+
+
+def _compared(job: Job, fitted: Result, values: Array, calls: int, file: Path | None) -> Prediction:
     problem = job.problem
     assert problem.y is not None
-    theta = np.array([fitted.parameters[parameter.name] for parameter in problem.parameters])
     fit_rmse = {name: fitted.rmse.get(name) for name in problem.outputs}
-    allowed = accuracy * np.array([rmse or 0.0 for rmse in fit_rmse.values()])
-    with open_rounds(job.oracle, job.run, timeout=job.timeout) as rounds:
-        values = rounds.drive(predict_rows(problem, theta, allowed))
     residuals = problem.y - values
     measured = {name: each[~np.isnan(each)] for name, each in zip(problem.outputs, residuals.T, strict=True)}
     rmse = {name: number(np.sqrt(np.mean(each**2))) if len(each) else None for name, each in measured.items()}
@@ -190,4 +218,4 @@ def _run(job: Job, fitted: Result, accuracy: float) -> Prediction:
     warnings = list(job.warnings)
     if fitted.status != "converged":
         warnings.append(f"The fit did not converge: its status is {fitted.status}.")
-    return Prediction(values, residuals, rmse, bias, fit_rmse, rounds.oracle_calls, warnings, job=job)
+    return Prediction(values, residuals, rmse, bias, fit_rmse, calls, warnings, file)

@@ -1,6 +1,6 @@
 """Answering rounds of calls: from the journal where it has them, else from the workers, within the budget."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +12,8 @@ from lpigd_dist.output.files import LOG_FILE
 from lpigd_dist.output.journal import open_journal
 from lpigd_dist.output.keys import model_key
 from lpigd_dist.output.record import JournalRecord, Record
+from lpigd_dist.output.standing import Standing
+from lpigd_dist.solver.problem import Parameter
 from lpigd_dist.workers.protocol import Backend, RunSettings
 from lpigd_dist.workers.scheduler import BudgetSpent, Load, Observer, Scheduler, Span
 
@@ -20,8 +22,15 @@ Outcome = TypeVar("Outcome")
 UNCHECKED = "too few are left to check that the model is still the journal's"
 
 
+class Watcher(Observer):
+    """Is told of ticks, of ended batches, and of the pauses between rounds."""
+
+    def pause(self) -> None:
+        """A round is about to go to the workers. Time taken here keeps no finished call from the journal."""
+
+
 class Rounds(Observer):
-    """`record` remembers across runs, or nothing at all. `watcher` is told of ticks and of ended batches."""
+    """`record` remembers across runs, or nothing at all."""
 
     def __init__(
         self,
@@ -29,15 +38,15 @@ class Rounds(Observer):
         scheduler: Scheduler,
         record: Record,
         max_calls: int | None = None,
-        watcher: Observer | None = None,
+        watcher: Watcher | None = None,
     ) -> None:
         self.backend = backend
+        self.watcher = watcher or Watcher()
         self.rounds = 0
         self.is_unchecked = False  # the budget could not pay for the spot-check, so this run only replays
         self._scheduler = scheduler
         self._record = record
         self._max_calls = max_calls
-        self._watcher = watcher or Observer()
         self._reserved = 0  # this run's calls as the journal counts them, during a round
         self._round_end = 0  # this run's calls once each of the round's has started
 
@@ -65,6 +74,11 @@ class Rounds(Observer):
             # New values must not join old ones that may come from another model.
             self.is_unchecked = True
 
+    def forget_failures(self) -> None:
+        """Make anew the calls that failed in earlier runs. It comes before any round."""
+        self._record.forget_failures()
+        self._record.rewind()
+
     def answer(self, calls: Calls) -> Replies:
         """Raises BudgetSpent, before any call, if the budget cannot pay for the whole round."""
         replies = self._record.answer(calls, self._run)
@@ -75,6 +89,10 @@ class Rounds(Observer):
         """Answer each round that a generator yields, and return what it returns."""
         return _drive(asks, self.answer)
 
+    def count(self, standing: Standing) -> None:
+        standing.rounds, standing.oracle_calls = self.rounds, self.oracle_calls
+        standing.replayed_calls, standing.failed_calls = self.replayed_calls, self.failed_calls
+
     def _run(self, calls: Calls) -> Replies:
         if self.is_unchecked:
             raise BudgetSpent(UNCHECKED)
@@ -84,6 +102,7 @@ class Rounds(Observer):
             if spent + len(calls) > self._max_calls:
                 raise BudgetSpent(f"{spent:,} are spent and the next round needs {len(calls):,}")
         self._round_end = self.oracle_calls + len(calls)
+        self.watcher.pause()
         try:
             return self._scheduler.run(calls, self)
         finally:
@@ -104,10 +123,10 @@ class Rounds(Observer):
 
     def tick(self, load: Load) -> None:
         self._commit_if_due()
-        self._watcher.tick(load)
+        self.watcher.tick(load)
 
     def worked(self, span: Span) -> None:
-        self._watcher.worked(span)
+        self.watcher.worked(span)
 
     def _commit_if_due(self) -> None:
         if self._record.commit_is_due:
@@ -116,15 +135,20 @@ class Rounds(Observer):
 
 @contextmanager
 def open_rounds(
-    oracle: Oracle, settings: RunSettings, timeout: float | None = None, out: Path | None = None
+    oracle: Oracle,
+    settings: RunSettings,
+    timeout: float | None = None,
+    out: Path | None = None,
+    fresh: bool = False,
+    parameters: Sequence[Parameter] = (),
 ) -> Iterator[Rounds]:
     """Workers that answer any rounds of calls, through a journal in `out` if it is given."""
     with ExitStack() as stack:
         record, log = Record(), None
         if out is not None:
             out = Path(out).absolute()
-            journal = stack.enter_context(open_journal(out, model_key(oracle)))
-            record, log = JournalRecord(journal, "", oracle.signature.width), out / LOG_FILE
+            journal = stack.enter_context(open_journal(out, model_key(oracle), fresh))
+            record, log = JournalRecord(journal, "", oracle.signature.width, parameters), out / LOG_FILE
         backend = stack.enter_context(closing(open_backend(oracle, settings, log)))
         rounds = Rounds(backend, Scheduler(backend, oracle.signature.width, timeout, settings.duplicates), record)
         rounds.resume()

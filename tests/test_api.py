@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import numpy as np
+import polars as pl
 import pandas as pd
 import pytest
 from scipy.optimize import curve_fit
@@ -114,3 +115,24 @@ def test_importing_the_package_loads_no_library(tmp_path):
 def test_every_public_name_exists():
     assert all(callable(getattr(lpigd, name)) for name in lpigd.__all__)
     assert not hasattr(lpigd, "fitt")
+
+
+def test_predict_reads_a_frame_as_the_fit_did(tmp_path):
+    def simulate(x, theta):
+        return theta[0] * x[0] + theta[1] * x[1]
+
+    gear = np.resize([7, 3], len(X))
+    frame = pl.DataFrame({"^t$": X, "gear": gear, "*": 2 * X + 5 * (gear == 7) + (Y - decay([X], [2, 0.7])) / 100})
+    lpigd.fit(simulate, frame, "*", [1, 1], categories={"gear": [3, 7]}, on="inline", out=tmp_path)
+    assert (tmp_path / "fitted.csv").read_text().startswith("^t$,gear,*,*_fitted")
+    other = {"unused": ["a", "b"], "gear": [3, 7], "^t$": [1.0, 1.0]}
+    found = lpigd.predict(tmp_path, other, simulate=simulate, on="inline", out=tmp_path / "new.parquet")
+    assert found.values[:, 0] == pytest.approx([2, 7], abs=0.05)
+    assert list(pl.read_parquet_schema(found.file))[:2] == ["^t$", "gear"]
+    with pytest.raises(lpigd.JobError, match="3 columns, but 2 names"):
+        lpigd.predict(tmp_path, np.ones((4, 3)), simulate=simulate, on="inline")
+
+
+def test_a_mistake_in_a_job_is_found_without_loading_scipy(tmp_path):
+    script = "import sys, lpigd_dist as lpigd\nlpigd.fit, lpigd.predict\nprint('scipy.linalg' in sys.modules)"
+    assert python(script, tmp_path).strip() == "False"

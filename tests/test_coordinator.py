@@ -12,7 +12,9 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from lpigd_dist import api
 from lpigd_dist.errors import JobError, OracleError
+from lpigd_dist.output import folder
 from lpigd_dist.output.report import write_report
+from lpigd_dist.workers.scheduler import Scheduler
 
 # Its environment changes it in ways that no fingerprint sees.
 MODEL = """
@@ -33,8 +35,8 @@ Y = 2 * np.exp(-1.3 * X) + np.random.default_rng(0).normal(0, 0.02, len(X))
 
 
 class Lab:
-    def __init__(self, folder):
-        self.out, self.log, self.model = folder / "out", folder / "calls.log", folder / "model" / "decay.py"
+    def __init__(self, root):
+        self.out, self.log, self.model = root / "out", root / "calls.log", root / "model" / "decay.py"
         self.model.parent.mkdir()
         self.model.write_text(MODEL)
         self.log.touch()
@@ -259,6 +261,26 @@ def test_a_running_fit_has_a_report_and_keeps_others_out(lab):
     assert lab.fit(callback=callback).status == "converged"
     assert "<h1>Unfinished" in reports[0]
     assert "<h1>Converged" in (lab.out / "report.html").read_text()
+
+
+def test_a_running_report_passes_over_the_rows_only_between_rounds(lab, monkeypatch):
+    running, drawn_while_running = [], []
+    run, draw = Scheduler.run, folder.row_plots
+
+    def watched_run(*arguments):
+        running.append(True)
+        replies = run(*arguments)
+        running.pop()
+        return replies
+
+    monkeypatch.setattr(Scheduler, "run", watched_run)
+    monkeypatch.setattr(
+        folder, "row_plots", lambda *given: (drawn_while_running.append(bool(running)), draw(*given))[1]
+    )
+    monkeypatch.setattr(folder._Chore, "is_due", True)
+    lab.fit()
+    assert len(drawn_while_running) > 2
+    assert not any(drawn_while_running)
 
 
 def test_an_error_in_the_callback_reaches_the_caller_and_loses_nothing(lab):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lpigd_dist.cli.options import Ca, Cert, JobFile, Json, Key, On, Workers
+from lpigd_dist.cli.options import Ca, Cert, Fresh, JobFile, Json, Key, On, Workers
 from lpigd_dist.cli.status import OF_RESULT
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def fit(
     start: Annotated[
         Path | None, typer.Option(metavar="RESULT", help="Start from an earlier fit's folder or result.json.")
     ] = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Set the journal aside rather than resume from it.")] = False,
+    fresh: Fresh = False,
     nodes: Annotated[str | None, typer.Option(metavar="KIND", help="adaptive, grid or all.")] = None,
     optimizer: Annotated[
         str | None,
@@ -61,10 +61,11 @@ def demo(
     seed: Seed = None,
 ) -> None:
     """Fit a built-in ODE simulator to 100,000 rows."""
+    from lpigd_dist.api import launch_job
     from lpigd_dist.examples import demo as reactor
 
     print(reactor.INTRODUCTION, file=sys.stderr)
-    result = reactor.fit(on=on or None, workers=workers, out=out, seed=seed, progress=True)
+    result = launch_job(reactor.job(on=on or None, workers=workers, seed=seed), out=out, progress=True)
     _show(result, json, out)
     if result.status == "converged":
         print(f"\n{reactor.comparison(result)}", file=sys.stderr if json else sys.stdout)
@@ -72,8 +73,6 @@ def demo(
 
 
 def _show(result: "Result", json: bool, out: Path | None) -> None:
-    from lpigd_dist.output.summary import summary
-
-    print(result.to_json() if json else summary(result), flush=True)
+    print(result.to_json() if json else result, flush=True)
     if out is not None:
         print(f"The result and the report are in {out}", file=sys.stderr)

@@ -17,4 +17,5 @@ Workers = Annotated[int | None, typer.Option(metavar="N", help="Calls at once. B
 Ca = Annotated[Path | None, typer.Option(metavar="FILE", help="Certificate authority that signed the gRPC servers'.")]
 Cert = Annotated[Path | None, typer.Option(metavar="FILE", help="Client certificate for gRPC servers.")]
 Key = Annotated[Path | None, typer.Option(metavar="FILE", help="The client certificate's private key.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Set the journal aside rather than resume from it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]

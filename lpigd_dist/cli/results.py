@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lpigd_dist.cli.options import Ca, Cert, Json, Key, On, Workers
+from lpigd_dist.cli.options import Ca, Cert, Fresh, Json, Key, On, Workers
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A fit's output folder.")]
 
@@ -25,6 +25,7 @@ def predict(
         typer.Option(metavar="A", help="Allowed interpolation error over the fit's rmse: 0.01, or 0 to call each row."),
     ] = None,
     job: Annotated[Path | None, typer.Option(metavar="FILE", help="The job file, if it has moved.")] = None,
+    fresh: Fresh = False,
     missing: Annotated[str | None, typer.Option(metavar="RULE", help="error or drop, as in [data].")] = None,
     decimal: Annotated[str | None, typer.Option(metavar="MARK", help="As in [data].")] = None,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="As in [data].")] = None,
@@ -39,13 +40,10 @@ def predict(
 
     keys: dict[str, Any] = {"on": on or None, "workers": workers, "ca": ca, "cert": cert, "key": key}
     keys |= {"missing": missing, "decimal": decimal, "encoding": encoding, "sheet": sheet, "skip_lines": skip_lines}
-    found = prediction.predict(folder, data, job=job, accuracy=accuracy, out=out, **keys)
+    out = out or (folder if folder.is_dir() else folder.parent)
+    found = prediction.predict(folder, data, job=job, accuracy=accuracy, out=out, fresh=fresh, progress=True, **keys)
     print(found.to_json() if json else found, flush=True)
-    if out is None:
-        out = (folder if folder.is_dir() else folder.parent) / found.file_name
-        prediction.check_out(out, data)
-        found.write(out)
-    print(f"The predictions are in {out}", file=sys.stderr)
+    print(f"The predictions are in {found.file}", file=sys.stderr)
 
 
 def report(folder: Folder) -> None:

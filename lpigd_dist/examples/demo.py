@@ -1,14 +1,16 @@
 """`lpigd demo`: fit a reactor's kinetics to generated batches, and compare the cost with a fit on all rows."""
 
 import timeit
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from lpigd_dist import api
+from lpigd_dist.api import make_job
 from lpigd_dist.calls import Array
 from lpigd_dist.examples.demo_reactor import simulate, simulate_many
+from lpigd_dist.job.job import Job
 from lpigd_dist.output.result import Result
 from lpigd_dist.output.summary import duration
 
@@ -31,9 +33,9 @@ def measurements(rows: int) -> tuple[Array, Array]:
     return x, simulate_many(x, np.array(list(TRUTH.values()))) + random.normal(0, NOISE, rows)
 
 
-def fit(**options: Any) -> Result:
-    x, y = measurements(ROWS)
-    return api.fit(simulate, x, y, PARAMETERS, inputs=["jacket", "minutes"], outputs=["yield"], **options)
+def job(**options: Any) -> Job:
+    names = {"inputs": ["jacket", "minutes"], "outputs": ["yield"]}
+    return replace(make_job("simulate", simulate, *measurements(ROWS), PARAMETERS, names | options), name="demo")
 
 
 def passes_of_scipy(x: Array, y: Array) -> int:

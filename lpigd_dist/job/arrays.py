@@ -42,9 +42,9 @@ class Arrays:
         """Messages count rows from 0, as Python does."""
         origin = Origin("The data")
         positions = locate(wanted, [name for name, _ in self.columns], origin.name)
-        cells = pl.DataFrame([_series(name, self.columns[position][1]) for name, position in positions.items()])
-        cells = cells.with_columns(_as_labels(cells[name], labels) for name, labels in data.categories.items())
-        return Rows(convert([Block(cells, np.arange(len(cells)))], data, origin), origin)
+        cells = {name: _series(name, self.columns[position][1]) for name, position in positions.items()}
+        cells |= {name: _as_labels(cells[name], labels) for name, labels in data.categories.items()}
+        return Rows(convert([Block(cells, np.arange(len(self.columns[0][1])))], data, origin), origin)
 
 
 def name_arrays(x: Any, y: Any, keys: Mapping[str, Any]) -> Arrays:
@@ -147,16 +147,16 @@ def _as_labels(cells: pl.Series, labels: tuple[str, ...]) -> pl.Series:
 
 def _series(name: str, cells: Any) -> pl.Series:
     if isinstance(cells, pl.Series):
-        return cells.alias(name)
+        return cells.alias("")
     array = np.asarray(cells)
     if array.ndim != 1 or array.dtype.kind not in "biufOUTM":
         raise JobError(f"The data: column {name!r} holds {array.dtype}. Convert it to one real number a row.")
     if array.dtype.kind == "M":
-        series = pl.Series(name, array.astype("datetime64[us]"))
+        series = pl.Series(array.astype("datetime64[us]"))
     elif array.dtype.kind in "OT":
-        series = pl.Series(name, array.astype(str).tolist(), pl.String)
+        series = pl.Series(array.astype(str).tolist(), dtype=pl.String)
     else:
-        series = pl.Series(name, array.astype(float) if array.dtype.kind == "f" else array)
+        series = pl.Series(array.astype(float) if array.dtype.kind == "f" else array)
     if hasattr(cells, "isna"):
         gaps = np.asarray(cells.isna())
     else:

@@ -30,6 +30,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Column:
+    name: str
     cells: pl.Series
     lines: Indices
     origin: Origin
@@ -39,22 +40,25 @@ class Column:
         return found[0] if len(found) else None
 
     def refuse(self, row: int, reason: str) -> NoReturn:
-        raise JobError(f"{self.origin.at(self.lines[row], self.cells.name)}: {self.cells[row]!r} {reason}")
+        raise JobError(f"{self.origin.at(self.lines[row], self.name)}: {self.cells[row]!r} {reason}")
 
 
 def convert(blocks: Iterable[Block], data: DataTable, origin: Origin) -> Block:
     """All the rows: floats, with a category as its index, and text in a column that is only the `group`."""
     frames, lines = [], []
+    places = {name: str(place) for place, name in enumerate(data.columns)}
     for block in blocks:
-        frames.append(pl.DataFrame([_convert(Column(cells, block.lines, origin), data) for cells in block.cells]))
+        columns = (Column(name, cells, block.lines, origin) for name, cells in block.cells.items())
+        frames.append(pl.DataFrame({places[column.name]: _convert(column, data) for column in columns}))
         lines.append(block.lines)
     if not sum(map(len, lines)):
         raise JobError(f"{origin.name} has no rows. Give at least one measurement.")
-    return Block(pl.concat(frames, how="diagonal_relaxed", rechunk=False), np.concatenate(lines))
+    whole = pl.concat(frames, how="diagonal_relaxed", rechunk=False)
+    return Block({name: whole[place] for name, place in places.items() if place in whole}, np.concatenate(lines))
 
 
 def _convert(column: Column, data: DataTable) -> pl.Series:
-    name, dtype = column.cells.name, column.cells.dtype
+    name, dtype = column.name, column.cells.dtype
     if dtype.is_nested() or dtype in (pl.Object, pl.Binary):
         raise JobError(f"{column.origin.name}: column {name!r} holds {dtype}. Give one number or label a row.")
     if name in data.categories:
@@ -91,8 +95,11 @@ def _advice(column: Column, row: int, numbers: pl.Series, data: DataTable) -> st
         return (
             f'Write it with no mark between thousands, and with "{data.decimal}" (decimal in [data]) before decimals.'
         )
-    if numbers.null_count() == len(numbers) and column.cells.name in data.inputs and not re.search(r"\d", cell):
-        return f"If the column holds labels, list them in [data]: categories = {{ {column.cells.name} = [...] }}."
+    if numbers.null_count() == len(numbers) and column.name in data.inputs and not re.search(r"\d", cell):
+        return (
+            f"If the column holds labels, list them in [data]: categories = {{ {column.name} = [...] }}. "
+            "If the oracle does not take it, name the inputs without it."
+        )
     if column.origin.unit == "line":
         return f"Correct the cell, or if the line is no measurement, set skip_lines = [{line}] in [data]."
     return "Correct the cell."

@@ -60,13 +60,13 @@ def read_delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Iterator[Blo
 
 def _refuse_thousands(block: Block, decimal_commas: bool, where: str) -> None:
     """Semicolons come from places where 1.200 is twelve hundred. It is doubtful beside 980, or beside 12,5."""
-    for cells in block.cells:
+    for name, cells in block.cells.items():
         pointed = cells.str.contains(".", literal=True)
         could_be = cells.str.contains(r"^\s*(0|-?[1-9]\d{0,2}(\.\d{3})?)?\s*$").all() and pointed.any()
         if could_be and (decimal_commas or not pointed.all()):
             row = pointed.arg_true()[0]
             raise JobError(
-                f"{where}, line {block.lines[row]}, column {cells.name!r}: the point in {cells[row]!r} may mark "
+                f"{where}, line {block.lines[row]}, column {name!r}: the point in {cells[row]!r} may mark "
                 'thousands. If so, remove such points; if it marks decimals, set decimal = "." in [data].'
             )
 

@@ -2,7 +2,7 @@
 
 import csv
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import fastexcel
@@ -30,8 +30,8 @@ def read_parquet(path: Path, wanted: Wanted, dialect: Dialect) -> Iterator[Block
         frame = pl.scan_parquet(file, glob=False, hive_partitioning=path.is_dir())
         header = frame.collect_schema().names()
         positions = locate(wanted, header, str(file))
-        cells = frame.select(pl.nth(position).alias(name) for name, position in positions.items()).collect()
-        yield Block(cells, rows + 1 + np.arange(len(cells)))
+        cells = frame.select(pl.nth(position).alias(str(position)) for position in positions.values()).collect()
+        yield Block(dict(zip(positions, cells, strict=True)), rows + 1 + np.arange(len(cells)))
         rows += len(cells)
 
 
@@ -54,10 +54,7 @@ def read_workbook(path: Path, wanted: Wanted, dialect: Dialect) -> Iterator[Bloc
     name = max(names, key=lambda name: headers[name][0])
     _, line, header = headers[name]
     positions = locate(wanted, header, f"{path}, sheet {name!r}")
-    # As text, a cell's number is rounded to 9 decimals, so numbers are read a second time as numbers.
-    numbers = _load_sheet(book, name, "float")
-    exact = [_exact(sheets[name].to_series(i), numbers.to_series(i), dialect) for i in positions.values()]
-    cells = sheets[name].with_columns(exact)[line:]
+    cells = _with_exact_numbers(book, name, sheets[name], positions.values(), dialect.decimal)[line:]
     yield pick(cells, line + 1 + np.arange(len(cells)), positions, dialect.skip_lines, str(path))
 
 
@@ -72,12 +69,20 @@ def _find_header(text: pl.DataFrame, wanted: Wanted, dialect: Dialect) -> tuple[
     return max(scored, key=lambda entry: entry[0], default=(-1, 0, []))
 
 
-def _exact(text: pl.Series, numbers: pl.Series, dialect: Dialect) -> pl.Expr:
-    """A column's text, with every digit of its numbers. Text such as 007 or true stays as it is."""
-    rounded = text.cast(pl.Float64, strict=False)
-    digits = pl.when(rounded != numbers).then(numbers.cast(pl.String)).otherwise(text)
-    marked = pl.when(rounded.is_null()).then(text).otherwise(digits.str.replace(".", dialect.decimal, literal=True))
-    return marked.alias(text.name)
+def _with_exact_numbers(
+    book: fastexcel.ExcelReader, name: str, sheet: pl.DataFrame, positions: Iterable[int], decimal: str
+) -> pl.DataFrame:
+    """Number cells with every digit and the job's decimal mark. Text cells, such as 007 or 1.200, stay as they are."""
+    # Read as text, a number is rounded to 9 decimals. Read as a flag, a text cell is null and a number is not.
+    numbers = _load_sheet(book, name, "float")
+    flags = numbers if decimal == "." else _load_sheet(book, name, "boolean")
+    for position in positions:
+        text, number, flag = (frame.to_series(position) for frame in (sheet, numbers, flags))
+        rounded = text.cast(pl.Float64, strict=False)
+        digits = pl.when(rounded != number).then(number.cast(pl.String)).otherwise(text)
+        marked = pl.when(rounded.is_not_null() & flag.is_not_null()).then(digits.str.replace(r"\.", decimal))
+        sheet = sheet.with_columns(marked.otherwise(text).alias(text.name))
+    return sheet
 
 
 FORMATS: dict[str, Reader] = {

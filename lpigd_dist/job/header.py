@@ -28,7 +28,8 @@ class Wanted:
 class Block:
     """Some rows of the wanted columns, as the file holds them."""
 
-    cells: pl.DataFrame  # under the job's names
+    # By the job's names. No series carries one, as polars would take a name such as ^t$ for a pattern.
+    cells: dict[str, pl.Series]
     lines: Indices  # (rows,), what messages call each row
 
 
@@ -82,7 +83,7 @@ def pick(cells: pl.DataFrame, lines: Indices, positions: dict[str, int], skip: S
         cells, lines = cells.filter(keep), lines[keep]
     if len(cells) > 1 and 0 not in positions.values():
         _refuse_total(cells.to_series(0), lines, where)
-    return Block(pl.DataFrame({name: cells.to_series(position) for name, position in positions.items()}), lines)
+    return Block({name: cells.to_series(position) for name, position in positions.items()}, lines)
 
 
 def _refuse_total(labels: pl.Series, lines: Indices, where: str) -> None:

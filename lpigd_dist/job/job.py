@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from lpigd_dist.oracles.protocol import Oracle
 from lpigd_dist.solver.problem import Method, Parameter, Problem
@@ -28,6 +29,7 @@ class Job:
     timeout: float | None = None  # seconds for one call
     warnings: tuple[str, ...] = ()  # from reading the data, such as dropped rows; they join the result's
     source: Source | None = None  # None for a job made in Python
+    columns: dict[str, Any] = field(default_factory=dict)  # see `DataTable.oracle_columns`
 
 
 @dataclass(frozen=True)

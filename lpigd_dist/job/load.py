@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from lpigd_dist.errors import JobError
 from lpigd_dist.job.job import Hosted, Source
 from lpigd_dist.job.schema import DataTable, MethodTable, RunTable, ServeTable, read_parameters
-from lpigd_dist.job.validation import suggestion, validate
+from lpigd_dist.job.validation import listing, nearest, suggestion, validate
 from lpigd_dist.oracles.protocol import Oracle, Signature
 from lpigd_dist.oracles.spec import OracleSpec, build_oracle
 from lpigd_dist.oracles.table import KEYS as ORACLE_KEYS
@@ -30,6 +30,9 @@ MODELS: dict[str, type[BaseModel]] = {
 }
 TABLE_OF = {key: table for table, model in MODELS.items() for key in model.model_fields}
 PATHS = ("file", "ca", "cert", "key")  # as options, these are relative to the current folder
+# A key added at the end of a job lands under [parameters]. Unlike mu or step, these are seldom a parameter's name.
+STRAYS = ("tolerance", "max_calls", "seed", "workers", "cpus", "gpus", "timeout")
+LAUNCH_KEYS = ("out", "callback", "start", "fresh", "progress")  # options of a fit that no table has
 SIMULATOR_KEYS = ("outputs", "sigma", "absolute_sigma", "transform", "along")
 # Options that leave the job file true to what one call is, so that `predict` can rely on the file.
 SAME_ORACLE = {"file", "sigma", "absolute_sigma", "transform", "missing", "timeout", "skip_lines", "sheet"}
@@ -97,12 +100,23 @@ def parse(source: Source, options: Mapping[str, Any]) -> Tables:
         written = tomllib.loads(source.text)
     except tomllib.TOMLDecodeError as error:
         raise JobError(f"{source.path} is not valid TOML: {error}. Correct that line.") from None
+    given = [key for key, value in options.items() if value is not None]
     try:
+        _refuse_strays(written.get("parameters"))
         tables = make_tables(job_name(source.path), source.path.parent, written, options)
     except JobError as error:
-        raise JobError(f"{source.path}: {error}") from None
-    changed = {key for key in options if options[key] is not None and TABLE_OF[key] in ("data", "oracle")}
+        raise JobError(f"{source.path}{f' (with {listing(given)} given)' if given else ''}: {error}") from None
+    changed = {key for key in given if TABLE_OF[key] in ("data", "oracle")}
     return replace(tables, source=source if changed <= SAME_ORACLE else None)
+
+
+def _refuse_strays(parameters: object) -> None:
+    for name in STRAYS:
+        if isinstance(parameters, Mapping) and isinstance(parameters.get(name), int | float):
+            raise JobError(
+                f"{name} stands under [parameters]. Move it to [{TABLE_OF[name]}], "
+                f"or if it is to be fitted, write {name} = {{ start = {parameters[name]} }}."
+            )
 
 
 def make_tables(name: str, folder: Path, written: Mapping[str, Any], options: Mapping[str, Any]) -> Tables:
@@ -138,8 +152,11 @@ def _known_tables(written: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 def _override(tables: dict[str, dict[str, Any]], options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     for key in options:
         if key not in TABLE_OF:
-            known = [*TABLE_OF, "out", "callback", "start", "fresh", "progress"]
-            raise JobError(f"There is no option {key!r}. {suggestion(key, known, 'The options are')}")
+            advice = nearest(key, [*TABLE_OF, *LAUNCH_KEYS]) or (
+                f"The options are {listing(LAUNCH_KEYS)}, and the keys of a job's [method], [run], [data] and "
+                "[oracle]. Starts and bounds go in the parameters: {'rate': {'start': 1, 'min': 0, 'max': 5}}."
+            )
+            raise JobError(f"There is no option {key!r}. {advice}")
     given = {key: value for key, value in options.items() if value is not None}
     for key in _displaced(given):
         tables[TABLE_OF[key]].pop(key, None)

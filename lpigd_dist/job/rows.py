@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
 from lpigd_dist.calls import Array
@@ -14,6 +13,8 @@ from lpigd_dist.job.files import read_blocks, read_parquet, reader_for
 from lpigd_dist.job.header import Block, Wanted
 from lpigd_dist.job.schema import DataTable
 from lpigd_dist.solver.problem import Parameter, Problem
+
+Mask = NDArray[np.bool_]
 
 ROWS_FOR_TOTAL = 8  # in fewer rows, such as 0, 1, 2, 3, the last is too often the others' sum by chance
 TOTAL_ROUNDING = 1e-6  # a spreadsheet's sum is printed about this well
@@ -31,13 +32,10 @@ class Rows:
         """(n, len(names)), NaN where a cell is empty."""
         array = np.empty((len(self.block.lines), len(names)))
         for index, name in enumerate(names):
-            if name in self.block.cells.columns:
-                array[:, index] = self.block.cells[name].to_numpy()
-            else:
-                array[:, index] = np.nan
+            array[:, index] = self.block.cells[name].to_numpy() if name in self.block.cells else np.nan
         return array
 
-    def refuse(self, bad: NDArray[np.bool_], values: Array, name: str, reason: str) -> None:
+    def refuse(self, bad: Mask, values: Array, name: str, reason: str) -> None:
         if bad.any():
             row = bad.argmax()
             raise JobError(f"{self.origin.at(self.block.lines[row], name)}: {values[row]:g} {reason}")
@@ -52,7 +50,7 @@ def read_file(path: Path, data: DataTable, wanted: Wanted) -> Rows:
 
 
 def _refuse_sums(rows: Rows, data: DataTable) -> None:
-    names = [name for name in (*data.inputs, *data.outputs) if name in rows.block.cells.columns]
+    names = [name for name in (*data.inputs, *data.outputs) if name in rows.block.cells]
     columns = [rows.block.cells[name] for name in names if name not in data.categories]
     if len(rows.block.lines) < ROWS_FOR_TOTAL or len(columns) < 2:
         return
@@ -70,14 +68,14 @@ def without_missing(rows: Rows, data: DataTable, needs_outputs: bool = True) -> 
     A gap in one output spoils neither the row's other outputs nor a trajectory's signals, so such rows stay.
     """
     cells, lines, origin = rows.block.cells, rows.block.lines, rows.origin
-    if not any(column.null_count() for column in cells):
+    if not any(column.null_count() for column in cells.values()):
         return rows
-    empty = cells.select(**_spoiling_gaps(data, needs_outputs))
-    spoilt = empty.select(pl.any_horizontal(pl.all())).to_series().to_numpy()
+    gaps = _spoiling_gaps({name: column.is_null().to_numpy() for name, column in cells.items()}, data, needs_outputs)
+    spoilt = np.any(list(gaps.values()), axis=0)
     if not spoilt.any():
         return rows
     first, count = int(spoilt.argmax()), int(spoilt.sum())
-    place = origin.at(lines[first], next(name for name in empty.columns if empty[name][first]))
+    place = origin.at(lines[first], next(name for name in gaps if gaps[name][first]))
     if data.missing == "error":
         raise JobError(
             f"{place} is empty or not a number ({count:,} of {len(lines):,} rows have such a cell). "
@@ -86,17 +84,18 @@ def without_missing(rows: Rows, data: DataTable, needs_outputs: bool = True) -> 
     if count == len(lines):
         raise JobError(f"Every row has an empty cell, the first at {place}. Check the job's columns.")
     warning = f"Dropped {count:,} of {len(lines):,} rows for an empty cell, the first at {place}."
-    return Rows(Block(cells.filter(~spoilt), lines[~spoilt]), origin, (*rows.warnings, warning))
+    kept = {name: column.filter(~spoilt) for name, column in cells.items()}
+    return Rows(Block(kept, lines[~spoilt]), origin, (*rows.warnings, warning))
 
 
-def _spoiling_gaps(data: DataTable, needs_outputs: bool) -> dict[str, pl.Expr]:
+def _spoiling_gaps(empty: dict[str, Mask], data: DataTable, needs_outputs: bool) -> dict[str, Mask]:
     """For each column, the rows that are of no use because it is empty."""
-    gaps = {name: pl.col(name).is_null() for name in (*data.inputs, *data.trajectory, *filter(None, [data.group]))}
+    gaps = {name: empty[name] for name in (*data.inputs, *data.trajectory, *filter(None, [data.group]))}
     if needs_outputs and data.outputs and not data.along:
-        gaps[data.outputs[0]] = pl.all_horizontal(pl.col(name).is_null() for name in data.outputs)
+        gaps[data.outputs[0]] = np.all([empty[name] for name in data.outputs], axis=0)
     for output, sigma in zip(data.outputs, _for_each_output(data.sigma, data), strict=False):
         if isinstance(sigma, str):
-            gaps[sigma] = gaps.get(sigma, pl.lit(False)) | (pl.col(sigma).is_null() & pl.col(output).is_not_null())
+            gaps[sigma] = gaps.get(sigma, False) | (empty[sigma] & ~empty[output])
     return gaps
 
 

@@ -112,6 +112,12 @@ class DataTable(Dialect):
         group = (self.group,) if self.group else ()
         return tuple(dict.fromkeys((*self.inputs, *self.trajectory, *self.outputs, *self.sigma_columns, *group)))
 
+    @property
+    def oracle_columns(self) -> dict[str, Any]:
+        """The keys that say how rows become calls. A result keeps them, so that `predict` reads new rows alike."""
+        keys = {"inputs", "categories", *(("along", "signals", "group") if self.along else ())}
+        return self.model_dump(mode="json", include=keys, exclude_defaults=True)
+
     @model_validator(mode="after")
     def _columns_fit_together(self) -> Self:
         if self.signals and not self.along:

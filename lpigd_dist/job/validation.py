@@ -30,11 +30,15 @@ def validate(model: type[Model], table: object, where: str, elsewhere: Mapping[s
         raise JobError("\n".join(_explain(detail, where, model) for detail in error.errors())) from None
 
 
+def nearest(name: object, known: Iterable[str]) -> str | None:
+    found = difflib.get_close_matches(str(name).lower(), known, n=1)
+    return f"Did you mean {found[0]!r}?" if found else None
+
+
 def suggestion(name: object, known: Iterable[str], otherwise: str) -> str:
     """The nearest of the known names, or failing that all of them after the words `otherwise`."""
     known = list(known)
-    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"{otherwise} {listing(known)}."
+    return nearest(name, known) or f"{otherwise} {listing(known)}."
 
 
 def listing(names: Iterable[Any]) -> str:

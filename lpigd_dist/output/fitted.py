@@ -13,6 +13,13 @@ from lpigd_dist.solver.problem import Problem
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+SUFFIXES = (".csv", ".parquet")
+# A spreadsheet holds 1,048,576 lines. Beyond them a program reads the file, and Parquet is smaller and quicker.
+MOST_CSV_ROWS = 1_048_575
+
+
+def suffix_for(rows: int) -> str:
+    return ".csv" if rows <= MOST_CSV_ROWS else ".parquet"
 
 
 def write_fitted(path: Path, problem: Problem, fitted: Array, signature: Signature | None = None) -> None:

@@ -11,7 +11,8 @@ from lpigd_dist.errors import LpigdError, WorkerError
 from lpigd_dist.job.job import Job
 from lpigd_dist.output import report
 from lpigd_dist.output.files import remove_partial_files, set_aside, write_text
-from lpigd_dist.output.page import Page, fit_page
+from lpigd_dist.output.fitted import SUFFIXES, suffix_for, write_fitted
+from lpigd_dist.output.page import Page, RowPlots, fit_page, row_plots
 from lpigd_dist.output.result import FILE as RESULT_FILE
 from lpigd_dist.output.result import Result, Step
 from lpigd_dist.output.standing import Standing
@@ -19,11 +20,26 @@ from lpigd_dist.solver.problem import Solution
 
 JOB_FILE = "job.json"
 JOB_FORMAT = 1
-CSV_FILE, PARQUET_FILE = "fitted.csv", "fitted.parquet"
-# A spreadsheet holds 1,048,576 lines. Beyond them a program reads the file, and Parquet is smaller and quicker.
-MOST_CSV_ROWS = 1_048_575
+FITTED = "fitted"
+RUNNING = "The fit was still running at this time. If it has since been killed, run it again to go on."
 # A running fit refreshes its report's data at most this often, and spends at most this share of its time on it.
 REFRESH_SECONDS, REFRESH_SHARE = 2.0, 0.03
+
+
+class _Chore:
+    """Times what is done inside it, and says when that may be done again."""
+
+    _next = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    def __enter__(self) -> None:
+        self._began = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        self._next = self._began + max(REFRESH_SECONDS, (time.monotonic() - self._began) / REFRESH_SHARE)
 
 
 class Folder:
@@ -32,9 +48,9 @@ class Folder:
         self.holds_another_fit = False
         self._job = job
         self._has_begun = False
-        self._solution: Solution | None = None
-        self._last_step: list[Step] = []
-        self._next_refresh = 0.0
+        self._drawn: tuple[Solution, RowPlots] | None = None
+        self._drawn_step: list[Step] = []
+        self._drawing, self._noting = _Chore(), _Chore()
 
     def _begin(self) -> None:
         """Clear away what a kill left, and what could be taken for this fit's answer if it fails."""
@@ -44,7 +60,7 @@ class Folder:
         remove_partial_files(self.path)
         if self.holds_another_fit:
             self.keep_result()
-            for name in (CSV_FILE, PARQUET_FILE, report.FILE):
+            for name in (*(FITTED + suffix for suffix in SUFFIXES), report.FILE):
                 (self.path / name).unlink(missing_ok=True)
 
     def keep_result(self) -> None:
@@ -52,23 +68,31 @@ class Folder:
         if (self.path / RESULT_FILE).exists():
             set_aside(self.path / RESULT_FILE)
 
-    def note_running(self, standing: Standing, solution: Callable[[], Solution]) -> None:
-        """Keep the data for `lpigd report` fresh. Cheap unless a refresh is due."""
-        began = time.monotonic()
-        if began < self._next_refresh:
-            return
-        # The solution costs a pass over the rows, and changes only with an iteration.
-        if self._solution is None or standing.history[-1:] != self._last_step:
-            self._solution, self._last_step = solution(), standing.history[-1:]
-        current = self._solution
-        message = "The fit was still running at this time. If it has since been killed, run it again to go on."
-        page = fit_page(standing.result(current, "interrupted", message), standing, current.nodes, "unfinished")
-        with suppress(WorkerError):  # no reason to stop the calls while the journal can still take them
-            self._store(page)
-        self._next_refresh = began + max(REFRESH_SECONDS, (time.monotonic() - began) / REFRESH_SHARE)
+    def draw_rows(self, standing: Standing, solution: Callable[[], Solution]) -> None:
+        """The slow part of a running fit's report, which passes over the rows. Cheap unless it is due."""
+        last_step = standing.history[-1:]
+        if self._drawing.is_due and (self._drawn is None or last_step != self._drawn_step):
+            with self._drawing:
+                current = solution()
+                self._drawn, self._drawn_step = (
+                    (current, row_plots(self._job, current.fitted, current.nodes)),
+                    last_step,
+                )
+        self.note_running(standing)
+
+    def note_running(self, standing: Standing) -> None:
+        """Keep the counts and the timeline fresh for `lpigd report`, in a time that the rows do not add to."""
+        if self._drawn and self._noting.is_due:
+            solution, plots = self._drawn
+            # A full disk is no reason to stop the calls while the journal can still take them.
+            with self._noting, suppress(WorkerError):
+                self._store(fit_page(standing.result(solution, "interrupted", RUNNING), standing, plots, "unfinished"))
 
     def write_failure(self, standing: Standing, solution: Solution, error: LpigdError) -> None:
-        self._store(fit_page(standing.result(solution, "interrupted", str(error)), standing, solution.nodes, "failed"))
+        self._write_report(standing.result(solution, "interrupted", str(error)), standing, solution, "failed")
+
+    def _write_report(self, result: Result, standing: Standing, solution: Solution, verdict: str) -> None:
+        self._store(fit_page(result, standing, row_plots(self._job, solution.fitted, solution.nodes), verdict))
         report.write_report(self.path)
 
     def write(self, result: Result, standing: Standing, solution: Solution) -> None:
@@ -76,14 +100,11 @@ class Folder:
         self._begin()
         write_text(self.path / RESULT_FILE, result.to_json() + "\n")
         self._write_job()
-        self._store(fit_page(result, standing, solution.nodes, result.status))
-        report.write_report(self.path)
-        fitted_file = self.path / (CSV_FILE if result.rows <= MOST_CSV_ROWS else PARQUET_FILE)
+        self._write_report(result, standing, solution, result.status)
+        fitted_file = self.path / f"{FITTED}{suffix_for(result.rows)}"
         if result.fitted is None:
             fitted_file.unlink(missing_ok=True)
         else:
-            from lpigd_dist.output.fitted import write_fitted  # Polars is slow to load
-
             write_fitted(fitted_file, self._job.problem, result.fitted, self._job.oracle.signature)
 
     def _write_job(self) -> None:

@@ -169,10 +169,8 @@ class Journal:
             )
 
     def _run(self, statement: str, *values: object) -> list[Any]:
-        try:
+        with _explained(self.path):
             return self._database.execute(statement, values).fetchall()
-        except sqlite3.DatabaseError as error:
-            raise _explain(self.path, error) from None
 
     def commit(self) -> None:
         with _explained(self.path):
@@ -223,6 +221,10 @@ class Journal:
         along = None if offsets is None else tuple(np.empty((int(lines), 0)) for lines in np.diff(_unpack(offsets)))
         count = len(along or values)
         return Calls(np.empty((count, 0)), np.empty((1, 0)), np.zeros(count, np.intp), along), replies
+
+    def failed_batches(self) -> list[int]:
+        query = "SELECT id FROM batches WHERE model = ? AND failures IS NOT NULL"
+        return [batch for (batch,) in self._run(query, self._model)]
 
     def retry_failures(self, batches: Sequence[int]) -> None:
         for batch in batches:

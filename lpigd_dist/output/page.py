@@ -33,6 +33,15 @@ class Section:
 
 
 @dataclass(frozen=True)
+class RowPlots:
+    """The parts of a page that cost a pass over the rows."""
+
+    predicted: Section
+    residuals: Section
+    nodes: Section
+
+
+@dataclass(frozen=True)
 class Workers:
     names: list[str]
     left_out: int
@@ -65,15 +74,23 @@ def result_page(result: Result, name: str = "") -> Page:
     return Page(name, result.status, result.message, result.warnings, figures(result), table, correlations)
 
 
-def fit_page(result: Result, standing: Standing, nodes: Array, verdict: str) -> Page:
-    rows = _Rows(standing.job, result.fitted)
+def row_plots(job: Job, fitted: Array | None, nodes: Array) -> RowPlots:
+    rows = _Rows(job, fitted)
+    return RowPlots(
+        _section(rows.predicted(), len(rows.outputs), MOST_OUTPUTS),
+        _section(rows.residuals(), len(rows.outputs) * len(rows.abscissae), MOST_RESIDUAL_PLOTS),
+        _section(rows.nodes(nodes), len(rows.pairs), MOST_NODE_PLOTS),
+    )
+
+
+def fit_page(result: Result, standing: Standing, rows: RowPlots, verdict: str) -> Page:
     return replace(
         result_page(result, standing.job.name),
         verdict=verdict,
         time=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z"),
-        predicted=_section(rows.predicted(), len(rows.outputs), MOST_OUTPUTS),
-        residuals=_section(rows.residuals(), len(rows.outputs) * len(rows.abscissae), MOST_RESIDUAL_PLOTS),
-        nodes=_section(rows.nodes(nodes), len(rows.pairs), MOST_NODE_PLOTS),
+        predicted=rows.predicted,
+        residuals=rows.residuals,
+        nodes=rows.nodes,
         convergence=Section(list(_convergence(result, standing.tolerance))),
         workers=_workers(standing),
     )

@@ -64,7 +64,7 @@ class _Lines(Progress):
         self._printed = 0.0
         problem = standing.job.problem
         sizes = f"{counted(len(problem.x), 'row')}, {counted(len(problem.parameters), 'parameter')}"
-        self._print(f"fitting {standing.job.name}: {sizes}")
+        self._print(f"{'fitting' if standing.is_fit else 'predicting'} {standing.job.name}: {sizes}")
 
     def update(self) -> None:
         standing, load = self._standing, self._standing.load
@@ -75,7 +75,7 @@ class _Lines(Progress):
             return
         self._step = step
         parts = [f"round {standing.rounds:,}: {_calls(standing)}"]
-        if load:
+        if load and load.workers:
             parts.append(f"{load.busy} of {load.workers} workers busy")
         if step:
             parts += [_state(step), f"error estimate {_error(step, standing.tolerance)}"]
@@ -117,7 +117,8 @@ class _Panel:
             add("workers", load.busy, load.workers, f"{load.busy} of {load.workers} busy")
         else:
             add("workers", 0, 1, "waiting for the first")
-        add("error estimate", self._closeness(step), 1, _error(step, standing.tolerance))
+        if standing.is_fit:
+            add("error estimate", self._closeness(step), 1, _error(step, standing.tolerance))
         return Group(self._spinner, bars)
 
     def _closeness(self, step: Step | None) -> float:

@@ -88,6 +88,9 @@ class Record:
         """The solver has given up. If replayed failures alone may be why, stop replaying them and return True."""
         return False
 
+    def forget_failures(self) -> None:
+        """From the next `rewind`, replay none of the failures so far."""
+
 
 class JournalRecord(Record):
     def __init__(self, journal: Journal, fit_key: str, columns: int, parameters: Sequence[Parameter] = ()) -> None:
@@ -219,3 +222,6 @@ class JournalRecord(Record):
             return False
         self._journal.retry_failures(batches)
         return True
+
+    def forget_failures(self) -> None:
+        self._journal.retry_failures(self._journal.failed_batches())

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -35,6 +36,9 @@ class Step:
         return dict(zip(self.names, self.theta.tolist(), strict=True))
 
 
+Callback = Callable[[Step], object]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
     """The fields of result.json, in its order. A value that does not exist is None."""
@@ -58,6 +62,7 @@ class Result:
     replayed_calls: int
     failed_calls: int
     seconds: float
+    columns: dict[str, Any] = field(default_factory=dict)  # [data]'s inputs, categories and trajectory keys
     history: tuple[Step, ...] = field(default=(), kw_only=True)
     fitted: Array | None = field(default=None, kw_only=True)  # (rows, outputs)
 
@@ -79,17 +84,19 @@ class Result:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Result":
-        return cls(**{name: stored[name] for name in _STORED})
+        return cls(**{name: stored[name] for name in _STORED if name in stored})
 
     @classmethod
     def load(cls, path: str | Path) -> "Result":
         """Read an output folder or its result.json. `history` and `fitted` are not part of that file."""
         file = Path(path, FILE) if Path(path).is_dir() else Path(path)
+        if Path(path).is_dir() and not file.exists():
+            raise JobError(f"No fit has ended in {path}. Give a fit's output folder; if it was killed, run it again.")
         stored = read_stored(file, FORMAT)
         try:
             result = cls.from_dict(stored)
             usable = all(map(math.isfinite, result.parameters.values()))
-        except (KeyError, TypeError, AttributeError):
+        except (TypeError, AttributeError):
             usable = False
         if not usable:
             raise JobError(f"{file} is not the result of a fit. Give a fit's output folder, or its {FILE}.")

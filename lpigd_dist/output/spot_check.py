@@ -3,7 +3,7 @@
 from collections.abc import Generator, Sequence
 
 import numpy as np
-from scipy.special import stdtrit
+import scipy
 
 from lpigd_dist.calls import Array, Calls, Replies
 from lpigd_dist.errors import OracleError
@@ -29,7 +29,7 @@ def unchanged(samples: Sequence[Sample]) -> Generator[Calls, Replies, bool]:
         return False
     runs = np.concatenate([runs, (yield from _run(samples, REPEATS - len(runs)))])
     # Student's prediction interval for one more run, with Bonferroni's allowance for many numbers.
-    quantile = -stdtrit(REPEATS - 1, FALSE_ALARM / (2 * old.size))
+    quantile = -scipy.special.stdtrit(REPEATS - 1, FALSE_ALARM / (2 * old.size))
     allowed = quantile * runs.std(axis=0, ddof=1) * np.sqrt(1 + 1 / REPEATS)
     return bool((np.abs(runs.mean(axis=0) - old) <= allowed + rounding).all())
 

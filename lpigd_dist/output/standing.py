@@ -16,6 +16,7 @@ from lpigd_dist.workers.scheduler import Load
 @dataclass
 class Standing:
     job: Job
+    is_fit: bool = True  # or a prediction, which has no iterations
     began: float = field(default_factory=time.monotonic)
     rounds: int = 0
     oracle_calls: int = 0
@@ -73,6 +74,7 @@ class Standing:
             replayed_calls=self.replayed_calls,
             failed_calls=self.failed_calls,
             seconds=round(self.seconds, 3),
+            columns=self.job.columns,
             history=tuple(self.history),
             fitted=solution.fitted,
         )

@@ -176,6 +176,26 @@ def test_predict_refuses_a_changed_model_unless_the_job_is_named(lpigd):
     assert figures["bias"]["level"] == pytest.approx(-1, abs=0.01)
 
 
+def test_predict_logs_the_oracles_prints_and_resumes_after_a_failure(lpigd):
+    Path("tank/calls").touch()
+    write_model(f"""print("chatter")
+    with open("calls", "a") as calls:
+        calls.write(".")
+        assert not (calls.tell() > 50 and pathlib.Path("no-licence").exists())
+    {DECAY}""")
+    lpigd("fit tank --on inline --out out")
+    Path("tank/calls").write_text("")
+    Path("tank/no-licence").touch()
+    failed = lpigd("predict out tank/data.csv --on inline --accuracy 0")
+    assert (failed.status, "predicting tank" in failed.err, "chatter" in failed.err) == (1, True, False)
+    assert "chatter" in Path("out/predicted.journal/oracle.log").read_text()
+    Path("tank/no-licence").unlink()
+    again = "predict out tank/data.csv --on inline --accuracy 0 --json"
+    assert json.loads(lpigd(again).out)["oracle_calls"] <= 2000 - 50 + 2  # two are the spot-check
+    assert json.loads(lpigd(again).out)["oracle_calls"] <= 2
+    assert json.loads(lpigd(f"{again} --fresh").out)["oracle_calls"] == 2000
+
+
 def test_report_writes_the_page_again(lpigd):
     lpigd("fit tank --on inline --out out")
     Path("out/report.html").unlink()
@@ -185,6 +205,7 @@ def test_report_writes_the_page_again(lpigd):
 
 def test_the_demo_recovers_its_constants_with_a_sliver_of_the_calls(lpigd):
     ended = lpigd("demo --on inline --json")
+    assert "fitting demo:" in ended.err
     result = json.loads(ended.out)
     assert (ended.status, result["rows"]) == (0, 100_000)
     assert all(abs(result["parameters"][name] - true) < 4 * result["stderr"][name] for name, true in demo.TRUTH.items())

@@ -175,3 +175,19 @@ def test_two_sheets_with_the_columns_need_a_choice(load_job, tmp_path):
         load_job(None, file="data.xlsx")
     with pytest.raises(JobError, match="Did you mean 'second'"):
         load_job(None, file="data.xlsx", keys='sheet = "secnd"')
+
+
+def test_a_workbooks_text_cell_with_a_thousands_point_is_not_taken_for_a_decimal(load_job, tmp_path):
+    write_workbook(tmp_path / "data.xlsx", run=[["x", "y"], [0, 1.2], [2, "1.200"]])
+    with pytest.raises(JobError, match=r"line 3, column 'y': '1\.200' is not a number"):
+        load_job(None, file="data.xlsx", keys='decimal = ","')
+
+
+@pytest.mark.parametrize("file", ["data.csv", "data.parquet", "data.xlsx"])
+def test_names_that_look_like_patterns_are_only_names(load_job, tmp_path, file):
+    frame = pl.DataFrame({"other": [0, 0, 0], "^.*$": [1, None, 3], "*": [2.0, 7, 4.5]})
+    frame.write_parquet(tmp_path / "data.parquet")
+    (tmp_path / "data.csv").write_text("other,^.*$,*\n0,1,2\n0,,7\n0,3,4.5\n")
+    write_workbook(tmp_path / "data.xlsx", run=[frame.columns, [0, 1, 2], [0, None, 7], [0, 3, 4.5]])
+    job = load_job(None, 'inputs = ["^.*$"]\noutputs = ["*"]\nmissing = "drop"', file=file)
+    assert rows_of(job) == [[1, 2], [3, 4.5]]

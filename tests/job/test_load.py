@@ -131,3 +131,14 @@ def test_limits_name_inputs(load_job, tmp_path):
     load_job(rest="[serve]\nlimits = { y = [0, 1] }")
     with pytest.raises(JobError, match="no numeric input"):
         load_hosted(tmp_path / "job.toml")
+
+
+def test_a_key_added_below_the_parameters_is_not_fitted(load_job):
+    with pytest.raises(JobError, match=r"max_calls stands under \[parameters\]. Move it to \[method\]"):
+        load_job(rest="max_calls = 100")
+    assert load_job(rest="tolerance = { start = 2 }").problem.parameters[1].start == 2
+
+
+def test_a_bad_option_is_not_blamed_on_the_file_alone(load_job):
+    with pytest.raises(JobError, match="with 'workers' given"):
+        load_job(workers=0)

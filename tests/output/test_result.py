@@ -10,7 +10,7 @@ from lpigd_dist.output.result import Result
 
 FIELDS = (
     "format status message parameters stderr covariance at_bound stderr_robust unidentified rmse warnings "
-    "loss error_estimate rows nodes rounds oracle_calls replayed_calls failed_calls seconds"
+    "loss error_estimate rows nodes rounds oracle_calls replayed_calls failed_calls seconds columns"
 )
 
 
@@ -43,7 +43,7 @@ def test_a_result_loads_from_its_folder_or_its_file(result_of, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [(None, "Cannot read"), ("{", "not written"), ("[]", "not written"), ('{"format": 1}', "not the result"),
+    [(None, "No fit has ended"), ("{", "not written"), ("[]", "not written"), ('{"format": 1}', "not the result"),
      ('{"format": 2}', "later release")],
 )  # fmt: skip
 def test_what_is_no_result_is_bad_input(tmp_path, text, cause):
