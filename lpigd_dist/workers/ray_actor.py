@@ -105,6 +105,7 @@ class Actor(ShardHolder):
         from ray._private.worker import global_worker
 
         super().__init__()
+        assert global_worker.node
         # In the node's own folder, so that what a killed actor leaves goes when that does.
         self._scratch = Path(tempfile.mkdtemp(prefix="lpigd-worker-", dir=global_worker.node.get_session_dir_path()))
         home = os.environ.get(HOME_VARIABLE)

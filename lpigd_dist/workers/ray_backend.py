@@ -125,12 +125,13 @@ class RayBackend:
                 timeout = 0
                 if actor is not slot.actor:
                     continue
-                if error := future.exception():
-                    killed = isinstance(error, self._ray.exceptions.OutOfMemoryError)
-                    reason = "Ray killed it for lack of memory" if killed else f"its Ray actor was lost: {error}"
-                    self._lose(slot, reason, blameless=not killed)
-                else:
+                if not (error := future.exception()):
                     handler(slot, future.result())
+                elif isinstance(error, self._ray.exceptions.OutOfMemoryError):
+                    self._lose(slot, "Ray killed it for lack of memory", blameless=False)
+                else:
+                    cause = str(error).strip().rpartition("\n")[2]  # the lines above are Ray's traceback
+                    self._lose(slot, f"its Ray actor was lost: {cause}")
 
     def _tend(self) -> None:
         """Follow the cluster's size, look after busy workers, and raise if there will never be one."""
