@@ -13,10 +13,10 @@ from lpigd_dist.job.job import Job
 from lpigd_dist.job.validation import listing
 from lpigd_dist.output.record import Record
 from lpigd_dist.output.summary import counted, duration, printable
-from lpigd_dist.rounds import Rounds
+from lpigd_dist.rounds import Rounds, Watcher
 from lpigd_dist.solver.caller import Caller
 from lpigd_dist.solver.layout import own_sites, shared_sites
-from lpigd_dist.workers.scheduler import Observer, Scheduler, Span
+from lpigd_dist.workers.scheduler import Scheduler, Span
 
 FORMAT = 1
 # Noise below this share of a value is floating point's own.
@@ -72,7 +72,7 @@ class Checkup:
         return "\n".join(map(printable, text.split("\n")))
 
 
-class _Stopwatch(Observer):
+class _Stopwatch(Watcher):
     def __init__(self) -> None:
         self.seconds: list[float] = []
 

@@ -132,13 +132,16 @@ def _split_regular(chunk: str, line: int, layout: Layout) -> tuple[pl.DataFrame,
     """The cells, each row's line and the last line read; None unless each line is one whole row."""
     data = chunk.rstrip("\n").encode()
     rows = data.count(b"\n") + 1
-    if layout.separator == " " or data.count(layout.separator.encode()) != rows * (layout.width - 1):
+    spare = data.count(layout.separator.encode()) - rows * (layout.width - 1)
+    has_quotes = b'"' in data
+    if layout.separator == " " or (spare and not has_quotes):
         return None
     try:
         cells = pl.read_csv(data, has_header=False, separator=layout.separator, infer_schema=False)
     except pl.exceptions.PolarsError:
         return None
-    if cells.shape != (rows, layout.width):
+    quoted = sum(each.str.count_matches(layout.separator, literal=True).sum() for each in cells) if has_quotes else 0
+    if cells.shape != (rows, layout.width) or spare != quoted:
         return None
     blank_at_end = max(len(chunk) - len(chunk.rstrip("\n")) - 1, 0)
     return cells, line + 1 + np.arange(rows), line + rows + blank_at_end

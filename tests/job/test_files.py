@@ -112,6 +112,11 @@ def test_rows_and_lines_do_not_depend_on_where_chunks_end(tmp_path_factory, note
     assert [row for block in blocks for row in zip(block.cells["x"], block.lines, strict=True)] == expected
 
 
+def test_a_quoted_separator_does_not_make_up_for_a_short_line(load_job):
+    with pytest.raises(JobError, match="line 3 has 2 cells"):
+        load_job('n,x,y,z\n"a,b,c",1,2,3\n4,5\n')
+
+
 def test_gzip_is_read_and_a_cut_one_refused(load_job):
     packed = gzip.compress(CLEAN.encode())
     assert rows_of(load_job(packed, file="data.CSV.GZ")) == [[1, 2], [3, 4.5]]
