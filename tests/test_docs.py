@@ -4,7 +4,6 @@
 that file, and any other `toml` block must parse. A block after the line <!-- not run --> is left alone.
 """
 
-import os
 import re
 import subprocess
 import sys
@@ -43,8 +42,7 @@ def run_page(page):
 
 
 def examples_of(page, folder):
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    return subprocess.run([sys.executable, __file__, page], cwd=folder, env=environment, capture_output=True, text=True)
+    return subprocess.run([sys.executable, __file__, page], cwd=folder, capture_output=True, text=True)
 
 
 @pytest.mark.timeout(900)  # a page is many commands

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
 from lpigd_dist.solver.driver import Solver
@@ -115,6 +116,7 @@ class Counter:
         return Replies(values, failures=dict.fromkeys(failed.tolist(), Failure("invalid", "a value is not finite")))
 
 
+@threadpool_limits.wrap(limits=1, user_api="blas")  # as in a real fit, whose sums and times it must share
 def solve(counter: Counter, method: Method, width: int, seconds: float = np.inf) -> Solution:
     """Drive our solver until it ends, or has used its calls or these CPU seconds (status `budget`)."""
     problem = counter.case.problem
