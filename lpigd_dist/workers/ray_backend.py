@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lpigd_dist.calls import Calls
-from lpigd_dist.errors import LpigdError, OracleError, WorkerError
+from lpigd_dist.errors import LpigdError, WorkerError
 from lpigd_dist.oracles.protocol import Oracle
 from lpigd_dist.workers.local import SET_UP_ATTEMPTS
 from lpigd_dist.workers.process import CLOSE_SECONDS, Crashed
@@ -188,12 +188,10 @@ class RayBackend:
             slot.state, slot.failed_starts, self._has_worked = "idle", 0, True
             return
         slot.failed_starts += 1
-        crashed = isinstance(report.error, Crashed)
-        if (crashed or self._has_worked) and slot.failed_starts < SET_UP_ATTEMPTS:
+        if (isinstance(report.error, Crashed) or self._has_worked) and slot.failed_starts < SET_UP_ATTEMPTS:
             self._set_up(slot)
-        elif crashed:
-            where = f" Its last words are in {self._log}." if self._log else ""
-            self._give_up(slot, OracleError(f"the oracle's set-up did not finish: {report.error}.{where}"))
+        elif isinstance(report.error, Crashed):
+            self._give_up(slot, report.error.in_set_up(self._log))
         else:
             self._give_up(slot, report.error)
 

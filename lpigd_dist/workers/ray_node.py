@@ -4,7 +4,6 @@ It runs in the foreground, contacts nothing but its own cluster, and takes its p
 ends. `ray stop`, and `ray symmetric-run` which calls it, would also end the user's other clusters on the machine.
 """
 
-import ctypes
 import os
 import select
 import shutil
@@ -14,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lpigd_dist.workers.keeper import PR_SET_CHILD_SUBREAPER, kill_tree, reap
+from lpigd_dist.workers.keeper import PR_SET_CHILD_SUBREAPER, kill_tree, prctl, reap
 from lpigd_dist.workers.machine import available_cpus
 
 MODULE = "lpigd_dist.workers.ray_node"
@@ -54,8 +53,7 @@ def main(options: list[str]) -> int:
     stops: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: stops.append(number))
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
     try:
         command = [sys.executable, "-P", "-m", "lpigd_dist.workers.ray_start", "--block", *FREE_PORTS]
         command += [f"--temp-dir={folder}", f"--num-cpus={available_cpus()}", *options]
