@@ -135,9 +135,14 @@ def python_tables(
         if name in given:
             raise JobError(f"The option {name} applies only to a data file. Remove it.")
     arrays = name_arrays(x, y, {name: value for name, value in given.items() if TABLE_OF.get(name) == "data"})
-    written = {"parameters": _parameter_table(parameters)}
+    return function_tables(key, function, parameters, given | arrays.keys), arrays
+
+
+def function_tables(
+    key: str, function: Function | None, parameters: Parameters | None, options: Mapping[str, Any]
+) -> Tables:
     name = re.sub(r"\W", "", getattr(function, "__name__", key))
-    return make_tables(name, Path.cwd(), written, given | arrays.keys | {key: function}), arrays
+    return make_tables(name, Path.cwd(), {"parameters": _parameter_table(parameters)}, {**options, key: function})
 
 
 def _parameter_table(parameters: Any) -> dict[str, Any]:

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from lpigd_dist.api import Function, Location, as_result, assemble, python_tables
+from lpigd_dist.api import Function, Location, as_result, assemble, function_tables, python_tables
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
 from lpigd_dist.interruption import Interruption
 from lpigd_dist.job.arrays import Arrays, name_arrays
 from lpigd_dist.job.header import Wanted
 from lpigd_dist.job.job import Job, Source
-from lpigd_dist.job.load import Tables, parse, read_source
+from lpigd_dist.job.load import LAUNCH_KEYS, TABLE_OF, Tables, parse, read_source
 from lpigd_dist.job.rows import Rows, read_file, without_missing
 from lpigd_dist.job.schema import DataTable
 from lpigd_dist.job.validation import listing
@@ -89,6 +89,13 @@ def predict(
     accuracy = ACCURACY if accuracy is None else accuracy
     if not 0 <= accuracy < math.inf:
         raise JobError(f"accuracy is {accuracy}. Give a fraction of the fit's rmse, or 0 to call each row.")
+    for key in options:
+        if key in LAUNCH_KEYS or TABLE_OF.get(key) == "method":
+            raise JobError(f"The option {key} applies only to a fit. Remove it; accuracy sets a prediction's cost.")
+    if isinstance(x, str | os.PathLike):
+        if y is not None:
+            raise JobError("y applies only to arrays: a data file's measurements are its own columns. Remove it.")
+        x = Path(x)
     fitted = as_result(result)
     if simulate is not None:
         prepared = _of_function(simulate, fitted, x, y, options)
@@ -114,7 +121,7 @@ def _file_to_write(out: Path, x: Any, rows: int) -> Path:
         out /= f"predicted{suffix_for(rows)}"
     if out.suffix not in SUFFIXES or not out.parent.is_dir():
         raise JobError(f"Cannot write predictions to {out}. Name a .csv or .parquet file in a folder that exists.")
-    if isinstance(x, str | os.PathLike) and out.resolve() == Path(x).resolve():
+    if isinstance(x, Path) and out.resolve() == x.resolve():
         raise JobError(f"{out} is the data file, which the predictions would replace. Name another file.")
     return out
 
@@ -139,16 +146,14 @@ def _of_job_file(source: Source, fitted: Result, x: Any, y: Any, options: Mappin
     # These keys of the job describe its own data file.
     unset = {key: DataTable.model_fields[key].default for key in ("separator", "skip_lines", "sheet")}
     data = tables.data.model_copy(update={key: unset[key] for key in unset if options.get(key) is None})
-    if isinstance(x, str | os.PathLike):
-        if y is not None:
-            raise JobError("y applies only to arrays: a data file's measurements are its own columns. Remove it.")
-        return _prepare(replace(tables, data=data), fitted, Path(x))
-    arrays = name_arrays(x, y, {"inputs": data.inputs, "outputs": data.outputs})
-    return _prepare(replace(tables, data=data), fitted, arrays)
+    table = x if isinstance(x, Path) else name_arrays(x, y, {"inputs": data.inputs, "outputs": data.outputs})
+    return _prepare(replace(tables, data=data), fitted, table)
 
 
 def _of_function(simulate: Function, fitted: Result, x: Any, y: Any, options: Mapping[str, Any]) -> Job:
     keys = fitted.columns | {"outputs": list(fitted.rmse)} | dict(options)
+    if isinstance(x, Path):
+        return _prepare(function_tables("simulate", simulate, fitted.parameters, keys), fitted, x)
     tables, arrays = python_tables("simulate", simulate, x, y, fitted.parameters, keys)
     return _prepare(tables, fitted, arrays)
 

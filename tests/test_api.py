@@ -2,8 +2,8 @@ import subprocess
 import sys
 
 import numpy as np
-import polars as pl
 import pandas as pd
+import polars as pl
 import pytest
 from scipy.optimize import curve_fit
 
@@ -129,10 +129,14 @@ def test_predict_reads_a_frame_as_the_fit_did(tmp_path):
     found = lpigd.predict(tmp_path, other, simulate=simulate, on="inline", out=tmp_path / "new.parquet")
     assert found.values[:, 0] == pytest.approx([2, 7], abs=0.05)
     assert list(pl.read_parquet_schema(found.file))[:2] == ["^t$", "gear"]
+    from_file = lpigd.predict(tmp_path, found.file, simulate=simulate, on="inline")
+    assert from_file.values == pytest.approx(found.values)
+    with pytest.raises(lpigd.JobError, match="max_calls applies only to a fit"):
+        lpigd.predict(tmp_path, other, simulate=simulate, max_calls=5)
     with pytest.raises(lpigd.JobError, match="3 columns, but 2 names"):
         lpigd.predict(tmp_path, np.ones((4, 3)), simulate=simulate, on="inline")
 
 
-def test_a_mistake_in_a_job_is_found_without_loading_scipy(tmp_path):
+def test_scipy_is_left_to_load_while_the_workers_start(tmp_path):
     script = "import sys, lpigd_dist as lpigd\nlpigd.fit, lpigd.predict\nprint('scipy.linalg' in sys.modules)"
     assert python(script, tmp_path).strip() == "False"

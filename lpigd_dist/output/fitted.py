@@ -22,13 +22,13 @@ def suffix_for(rows: int) -> str:
     return ".csv" if rows <= MOST_CSV_ROWS else ".parquet"
 
 
-def write_fitted(path: Path, problem: Problem, fitted: Array, signature: Signature | None = None) -> None:
+def write_fitted(path: Path, problem: Problem, fitted: Array, signature: Signature) -> None:
     """Write Parquet or CSV, as the suffix says. `signature` names the categories and the `along` column."""
     as_csv = path.suffix != ".parquet"
     text = _as_text if as_csv else str
-    labels = signature.categories if signature else {}
+    labels = signature.categories
     table: dict[str, pl.Series] = {}
-    for name, values in _columns(problem, fitted, signature.along if signature else ()):
+    for name, values in _columns(problem, fitted, signature.along):
         series = pl.Series(values, nan_to_null=True)
         header = text(name)
         if name in labels and header not in table:
@@ -48,16 +48,14 @@ def write_fitted(path: Path, problem: Problem, fitted: Array, signature: Signatu
 
 
 def _columns(problem: Problem, fitted: Array, along: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:
+    assert problem.y is not None
     yield from zip(problem.inputs, problem.x.T, strict=True)
     if problem.along is not None:
-        yield from zip(along or ("along",), problem.along.T, strict=False)
-    for column, name in enumerate(problem.outputs):
-        measured = None if problem.y is None else problem.y[:, column]
-        if measured is not None:
-            yield name, measured
-        yield f"{name}_fitted", fitted[:, column]
-        if measured is not None:
-            yield f"{name}_residual", measured - fitted[:, column]
+        yield from zip(along, problem.along.T, strict=True)
+    for name, measured, values in zip(problem.outputs, problem.y.T, fitted.T, strict=True):
+        yield name, measured
+        yield f"{name}_fitted", values
+        yield f"{name}_residual", measured - values
     yield "row", np.arange(1, len(fitted) + 1) if problem.row_numbers is None else problem.row_numbers
 
 

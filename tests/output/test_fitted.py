@@ -10,13 +10,15 @@ from lpigd_dist.oracles.protocol import Signature
 from lpigd_dist.output.fitted import write_fitted
 from lpigd_dist.solver.problem import Problem
 
+PLAIN = Signature("simulator", ("t",), ("y",), ())
+
 
 def test_each_row_has_its_inputs_measurements_fitted_values_and_residuals(tmp_path):
     x, y, fitted = np.array([[0.1], [1 / 3]]), np.array([[-1.0], [np.nan]]), np.array([[0.5], [2.0]])
     problem = Problem(x, (), ("t",), ("y",), y, row_numbers=np.array([2, 5]))
     expected = {"t": [0.1, 1 / 3], "y": [-1, None], "y_fitted": [0.5, 2], "y_residual": [-1.5, None], "row": [2, 5]}
     for name, read in (("fitted.csv", pl.read_csv), ("fitted.parquet", pl.read_parquet)):
-        write_fitted(tmp_path / name, problem, fitted)
+        write_fitted(tmp_path / name, problem, fitted, PLAIN)
         assert read(tmp_path / name).to_dict(as_series=False) == expected
 
 
@@ -36,7 +38,7 @@ def test_a_full_disk_is_named_and_leaves_no_part_of_the_file(tmp_path, name):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
     try:
         with pytest.raises(WorkerError, match="free some space"):
-            write_fitted(tmp_path / name, Problem(x, (), ("t",), ("y",), x), x)
+            write_fitted(tmp_path / name, Problem(x, (), ("t",), ("y",), x), x, PLAIN)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list(tmp_path.iterdir())
