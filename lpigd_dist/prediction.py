@@ -151,7 +151,7 @@ def _of_job_file(source: Source, fitted: Result, x: Any, y: Any, options: Mappin
 
 
 def _of_function(simulate: Function, fitted: Result, x: Any, y: Any, options: Mapping[str, Any]) -> Job:
-    keys = fitted.columns | {"outputs": list(fitted.rmse)} | dict(options)
+    keys = fitted.columns | dict(options)
     if isinstance(x, Path):
         return _prepare(function_tables("simulate", simulate, fitted.parameters, keys), fitted, x)
     tables, arrays = python_tables("simulate", simulate, x, y, fitted.parameters, keys)

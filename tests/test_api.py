@@ -140,3 +140,9 @@ def test_predict_reads_a_frame_as_the_fit_did(tmp_path):
 def test_scipy_is_left_to_load_while_the_workers_start(tmp_path):
     script = "import sys, lpigd_dist as lpigd\nlpigd.fit, lpigd.predict\nprint('scipy.linalg' in sys.modules)"
     assert python(script, tmp_path).strip() == "False"
+
+
+def test_a_fit_that_made_no_call_predicts_from_its_starts():
+    result = lpigd.fit(decay, X, Y, [2, 1], max_calls=1, on="inline")
+    found = lpigd.predict(result, [0.0], simulate=decay, on="inline")
+    assert (found.values.tolist(), "did not converge" in found.warnings[0]) == ([[2]], True)

@@ -1,7 +1,5 @@
 """The `lpigd` command. Each command imports what it needs when it runs, so that --help answers at once."""
 
-import atexit
-import gc
 import io
 import sys
 from collections.abc import Callable
@@ -64,7 +62,6 @@ def _lpigd(
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # Python's last collection, over all of SciPy and polars, is a seventh of a small fit
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a finished fit must not fail on a name in its table
     try:

@@ -1,5 +1,6 @@
 """`lpigd fit` and `lpigd demo`."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -45,6 +46,7 @@ def fit(
     """Fit a job. The same command again resumes it."""
     from lpigd_dist.api import launch_job, load
 
+    gc.freeze()  # or a tenth of a small fit goes to looking for garbage among these imports
     method = {"tolerance": tolerance, "max_calls": max_calls, "seed": seed, "nodes": nodes, "optimizer": optimizer}
     loaded = load(job, on=on or None, workers=workers, ca=ca, cert=cert, key=key, starts=starts, **method)
     out = out or Path("lpigd-out", loaded.name)

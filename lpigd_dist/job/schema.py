@@ -115,7 +115,7 @@ class DataTable(Dialect):
     @property
     def oracle_columns(self) -> dict[str, Any]:
         """The keys that say how rows become calls. A result keeps them, so that `predict` reads new rows alike."""
-        keys = {"inputs", "categories", *(("along", "signals", "group") if self.along else ())}
+        keys = {"inputs", "outputs", "categories", *(("along", "signals", "group") if self.along else ())}
         return self.model_dump(mode="json", include=keys, exclude_defaults=True)
 
     @model_validator(mode="after")

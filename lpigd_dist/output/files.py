@@ -44,7 +44,7 @@ def remove_partial_files(folder: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="backslashreplace"))  # a folder's name need not be UTF-8
 
 
 def set_aside(path: Path) -> Path:

@@ -113,7 +113,7 @@ def _correlations(result: Result) -> dict[str, list[float]]:
     strongest = np.abs(matrix - np.eye(len(free))).max(axis=0)
     shown = np.sort(np.argsort(-strongest, kind="stable")[:MOST_CORRELATED])
     names = list(result.parameters)
-    return {names[free[i]]: matrix[i, shown].round(3).tolist() for i in shown}
+    return {names[free[i]]: (matrix[i, shown].round(2) + 0.0).tolist() for i in shown}  # + 0.0: no -0.00
 
 
 @dataclass(frozen=True)

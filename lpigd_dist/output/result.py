@@ -62,7 +62,7 @@ class Result:
     replayed_calls: int
     failed_calls: int
     seconds: float
-    columns: dict[str, Any] = field(default_factory=dict)  # [data]'s inputs, categories and trajectory keys
+    columns: dict[str, Any] = field(default_factory=dict)  # the [data] keys that turn rows into calls
     history: tuple[Step, ...] = field(default=(), kw_only=True)
     fitted: Array | None = field(default=None, kw_only=True)  # (rows, outputs)
 

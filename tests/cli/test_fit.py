@@ -1,6 +1,8 @@
 """The command as a user runs it: in a process of its own where the streams matter, else through `main`."""
 
 import json
+import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -194,6 +196,12 @@ def test_predict_logs_the_oracles_prints_and_resumes_after_a_failure(lpigd):
     assert json.loads(lpigd(again).out)["oracle_calls"] <= 2000 - 50 + 2  # two are the spot-check
     assert json.loads(lpigd(again).out)["oracle_calls"] <= 2
     assert json.loads(lpigd(f"{again} --fresh").out)["oracle_calls"] == 2000
+
+
+def test_a_job_in_a_folder_whose_name_is_not_utf8_gets_its_report():
+    shutil.copytree("tank", name := os.fsdecode(b"pr\xfcf"))
+    subprocess.run([*COMMAND, "fit", name, "--on", "inline", "--out", "out"], check=True, capture_output=True)
+    assert "<h1>Converged" in Path("out/report.html").read_text()
 
 
 def test_report_writes_the_page_again(lpigd):
