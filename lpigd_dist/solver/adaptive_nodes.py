@@ -24,6 +24,7 @@ FEW_ROWS = 40  # no more sites than this are all nodes
 FIRST_NODES = 5
 SAMPLED_ABOVE = 3 * KEPT_SITES  # with more sites, the search finds its way on a sample first
 UNCANCELLED, UNCANCELLED_SLOPES = 0.1, 0.5  # errors are never trusted to cancel in the sum to below this share
+ALIGNED = 0.3  # the correlation of δf with δJ, whose product does not cancel: what nodes miss, they miss in both
 SHARP_MARGIN = 1.5  # a smooth prior understates the error beside a kink
 GROWTH, WIDE_GROWTH = 0.6, 1.5  # of a cell's nodes in one round
 AUDITS = 3  # at the least
@@ -71,9 +72,9 @@ class AdaptiveNodes:
 
     def weights_for(self, known: Known) -> AdaptiveWeights:
         cells = self.weights.value_cells.adapted(known.values, known.scaled, known.scaled_noise)
-        return (
-            self.weights if cells.cells == self.weights.value_cells.cells else replace(self.weights, value_cells=cells)
-        )
+        if self._slopes is None and cells.cells == self.weights.value_cells.cells:
+            return self.weights  # which has its weights collapsed already
+        return replace(self.weights, value_cells=cells, sensitive=False)
 
     def doubt(self, known: Known, sums: Sums) -> Doubt:
         found: Sensitivities = sums.moments
@@ -91,13 +92,16 @@ class AdaptiveNodes:
             noise = _noise_cost(found.values, known.whiten, known.noise**2) + _noise_cost(found.slopes, ONE, in_slopes)
         ratios = self._values.check(known.values, known.values, known.scaled, max(least_miss, 6 * known.scaled_noise))
         sharp = self._values.sharp or bool(self._slopes and self._slopes.sharp)
-        values = [stake.exposed(max(UNCANCELLED**2 * stake.sites_a_node, 1.0)) for stake in _scaled(values, ratios)]
-        if sharp:
-            for interpolant in filter(None, (self._values, self._slopes)):
-                interpolant.sharpen()
-            values, slopes = ([stake.scaled(SHARP_MARGIN) for stake in stakes] for stakes in (values, slopes))
-        self._stakes = values, slopes
+        for interpolant in filter(None, (self._values, self._slopes) if sharp else ()):
+            interpolant.sharpen()
+        margin = SHARP_MARGIN if sharp else 1.0
+        slopes = [stake.scaled(margin) for stake in slopes]
         blur = sum(stake.exposure * stake.mean_variance for stake in slopes) / self._rank
+        least = max(ALIGNED**2 * min(blur, 1.0) * self.weights.limit, 1.0)
+        values = [
+            stake.exposed(max(UNCANCELLED**2 * stake.sites_a_node, least)) for stake in _scaled(values, margin * ratios)
+        ]
+        self._stakes = values, slopes
         from_slopes = sum(stake.exposed(UNCANCELLED_SLOPES**2).cost for stake in slopes)
         (at_exact, floor), from_values = noise, sum(stake.cost for stake in values)
         error, floor, blur, from_slopes = np.sqrt(
@@ -128,7 +132,9 @@ class AdaptiveNodes:
             self.forget_audits()
         wider, self._searched = (len(self._suspects) // 4 if thorough else 0), self._searched or thorough
         rough = self._values.rough or bool(self._slopes and self._slopes.rough)
-        new, self._witnesses = self._values.audit(AUDITS + wider, self._suspects[: 1 + wider], rough)
+        new, self._witnesses = self._values.audit(
+            AUDITS + wider, self._suspects[: 1 + wider + min(len(self.weights.nodes) // 12, 6)], rough
+        )
         if self._slopes is not None:
             rim = self._slopes.witnesses(rough)
             if self._own_slopes:

@@ -35,9 +35,14 @@ class Curvature:
 
     def note_jacobian(self, survey: Survey, move: Array, change: Array) -> None:
         """A Jacobian taken `move` further on has made this `change` in the gradient."""
-        self._secant = move, change
         shift = np.linalg.norm(change @ survey.model.whiten) - 3 * survey.doubt.floor
-        self.shift = float(max(shift, 0.0) / max(survey.quadratic.length(move), 1e-100))
+        length = max(survey.quadratic.length(move), 1e-100)
+        shift = float(max(shift, 0.0) / length)
+        # A minimum can lie on a kink, which a short move that happens not to cross it does not remove.
+        if survey.doubt.sharp and length < 1 and SHARP_SHIFT < self.shift / 2 > shift:
+            self.shift /= 2
+        else:
+            self._secant, self.shift = (move, change), shift
 
     def correction(self, model: Quadratic) -> Array | None:
         """(r, r) root of the true curvature in whitened coordinates, as far as the last change of Jacobian shows it."""

@@ -17,6 +17,8 @@ LEAST, SMALL, LARGE = 1e-6, 1e-4, 0.15  # of a parameter's size: the first step,
 DESPERATE = 0.5  # of a parameter's size: the most if noise would otherwise drown the slope
 LEGIBLE = 8.0  # the least step, in units of the noise
 ONE_SIDED = 0.005  # of a parameter's size: longer steps are central
+UNEVEN = 40.0  # a solver's noise can be this much larger at some rows than where it was measured
+LEAST_CURVATURE = 0.05
 NOISE_SHARE = 0.15  # of the accuracy sought, that noise in the slopes may take
 MOST_RETREATS = 4  # for each parameter
 BIAS_SHARE = 0.15  # and that a one-sided difference may take
@@ -106,10 +108,9 @@ def stencil_along_axes(
 
     def stretched(axes: Array) -> Array:
         room = 1 / np.abs(axes / sizes).max(axis=1, keepdims=True)
-        short = np.minimum(SHORT * accuracy / max(1.0, 3 * curvature), SMALL * room)
-        return axes * np.max(
-            [short, np.minimum(needed, LARGE * room), np.minimum(LEGIBLE * noise, DESPERATE * room)], 0
-        )
+        wishes = SHORT * accuracy / max(1.0, 3 * curvature), UNEVEN * needed, needed, LEGIBLE * noise
+        limits = SMALL, ONE_SIDED, LARGE, DESPERATE
+        return axes * np.max([np.minimum(wish, limit * room) for wish, limit in zip(wishes, limits, strict=True)], 0)
 
     fallback = np.abs(unseen.ahead - z).max(axis=0)
     moves = np.diag(
@@ -126,8 +127,13 @@ def stencil_along_axes(
             moves[inner] = turned
             break
         inner &= ~cramped
-    long = np.abs(moves / sizes)[lengths > 0].max(initial=0.0) > ONE_SIDED and needed > SHORT * accuracy
-    return Stencil.of(space, z, moves, bool(long or curvature * needed / 2 > BIAS_SHARE * accuracy))
+    long = np.abs(moves / sizes)[lengths > 0].max(initial=0.0) > 1.01 * ONE_SIDED and needed > SHORT * accuracy
+    bias = (
+        np.clip(curvature, LEAST_CURVATURE, 1.0)
+        * min(np.linalg.norm(moves @ root.T, axis=1).max(), UNEVEN * needed)
+        / 2
+    )
+    return Stencil.of(space, z, moves, bool(long or bias > BIAS_SHARE * accuracy))
 
 
 def _fitting(space: Space, z: Array, steps: Array) -> Array:

@@ -17,7 +17,7 @@ from lpigd_dist.solver.setting import Setting
 from lpigd_dist.solver.survey import Trial
 from lpigd_dist.solver.surveyor import Surveyor
 
-FIRST_RADIUS = 1.0
+FIRST_RADIUS, LEAST_RADIUS = 1.0, 1e-3  # the least is what a search for a step starts from after one has failed
 POOR, GOOD = 0.25, 0.7  # shares of the predicted decrease at which the region shrinks and grows
 ENOUGH = 1e-3  # the share at which a step is taken
 LARGEST_CORRECTION = 0.5  # of the step
@@ -39,7 +39,7 @@ class GaussNewton:
     def step(self, surveyor: Surveyor) -> Asking[Trial | None]:
         survey, space = surveyor.survey, surveyor.space
         model = survey.quadratic
-        sizes = self._sizes(surveyor)
+        sizes, radius = self._sizes(surveyor), self._radius
         for tried in range(TRIES):
             damping = self._damping(model, sizes)
             move = model.minimum(model.gradient, damping)
@@ -63,11 +63,13 @@ class GaussNewton:
                 self._radius = length / (2 if gain > 0 else 3)
             elif gain > GOOD:
                 self._radius = max(self._radius, 3 * length if damping.any() else length)
-            if gain > ENOUGH:
+            # A step that is poor although shorter than the interpolation error shows that the nodes are to blame.
+            doubtful = gain < POOR and model.length(move) < survey.doubt.error and not survey.weights.exact
+            if gain > ENOUGH and not doubtful:
                 return trial
-            if surveyor.anchor is not surveyor.point or model.length(move) < survey.doubt.from_slopes:
-                break  # the Jacobian may be to blame
-        self._radius = max(self._radius, 1e-3)
+            if doubtful or surveyor.anchor is not surveyor.point:
+                break
+        self._radius = max(self._radius, radius / 10, LEAST_RADIUS)
         return None
 
     @staticmethod
