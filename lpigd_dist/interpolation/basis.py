@@ -129,7 +129,8 @@ class Basis:
     def factored(self, x: Array) -> Factored:
         u, (axis, head, head_of) = self.frame(x), self._without_longest_axis
         tail_of = self.powers[:, axis]
-        return Factored(head.on_cube(u), chebyshev.chebvander(u[:, axis], tail_of.max()).T, head_of, tail_of)
+        tail = np.asarray(chebyshev.chebvander(u[:, axis], tail_of.max()), float)
+        return Factored(head.on_cube(u), tail.T, head_of, tail_of)
 
     @cached_property
     def _without_longest_axis(self) -> tuple[int, "Basis", Indices]:

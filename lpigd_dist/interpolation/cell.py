@@ -66,7 +66,7 @@ def first_cell(region: Region, planned: int) -> Cell:
 
 def least_nodes(region: Region) -> int:
     """Enough for a plane and a little curvature."""
-    return min(np.count_nonzero(region.top_degree), 8) + 3
+    return min(region.dimension, 8) + 3
 
 
 def relearned(cell: Cell, nodes: Indices, values: Array, noise: float, surprise: float) -> list[Cell]:
@@ -78,7 +78,7 @@ def relearned(cell: Cell, nodes: Indices, values: Array, noise: float, surprise:
             return [cell]
     x = region.sites.coordinates(nodes)
     regression = _regress_from(before, x, values, noise)
-    most = min(NODES_AN_AXIS * np.count_nonzero(region.top_degree), MOST_NODES)
+    most = min(NODES_AN_AXIS * region.dimension, MOST_NODES)
     shaped_at = cell.shaped_at
     if np.ptp(values, axis=0).any() and (
         len(nodes) >= min(RESHAPE_GROWTH * shaped_at, most + 1) or (surprise > 10 and len(nodes) > shaped_at)

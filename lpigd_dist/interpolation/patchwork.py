@@ -102,6 +102,6 @@ class Shard:
         size = sensitivity if size is None else size
         for index, lines, terms in self.parts:
             moments.first[index] += terms.sums(sensitivity[lines].reshape(len(terms), -1))
-        for index, lines, *_ in (*self.parts, (-1, self.exact_lines)):
+        for index, lines in [*(part[:2] for part in self.parts), (-1, self.exact_lines)]:
             by_output = size[lines].transpose(1, 0, 2)
             moments.second[index] += by_output.transpose(0, 2, 1) @ by_output

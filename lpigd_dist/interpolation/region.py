@@ -45,6 +45,11 @@ class Region:
     def top_degree(self) -> Indices:
         return useful_degrees(self.x)
 
+    @property
+    def dimension(self) -> int:
+        """The inputs that vary here."""
+        return int(np.count_nonzero(self.top_degree))
+
     @cached_property
     def plain_frame(self) -> Frame:
         return input_frame(self.x, self.top_degree, np.zeros(0, np.intp))

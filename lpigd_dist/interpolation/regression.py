@@ -106,9 +106,14 @@ def unlearnt(frame: Frame, x: Array, planned: int) -> Regression:
     return evidence.weigh(usual_decay(frame))
 
 
+def upper_root(lines: Array) -> Array:
+    """R of linesᵀlines = RᵀR."""
+    return np.asarray(np.linalg.qr(lines, mode="r"))
+
+
 def narrowed(values: Array) -> Array:
     """No more columns than lines, with the same products between lines."""
-    return np.linalg.qr(values.T, mode="r").T if values.shape[1] > len(values) else values
+    return upper_root(values.T).T if values.shape[1] > len(values) else values
 
 
 def _terms_for(nodes: int) -> int:

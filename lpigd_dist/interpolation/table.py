@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lpigd_dist.calls import Array, Indices
+from lpigd_dist.calls import Array, Indices, Mask
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Table:
         assert np.array_equal(self.lines[at], lines), "a node has no value"
         return self.data[at]
 
-    def holds(self, lines: Indices) -> Array:
+    def holds(self, lines: Indices) -> Mask:
         return np.isin(lines, self.lines)
 
     def plus(self, lines: Indices, data: Array) -> "Table":

@@ -8,10 +8,11 @@ import numpy as np
 
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.patchwork import Moments, Patchwork, shard_spans
+from lpigd_dist.interpolation.regression import upper_root
 from lpigd_dist.interpolation.sites import Sites
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.nodes import MOST_COVARIED
-from lpigd_dist.solver.reducer import Measured, Reducer, Sums, upper_root
+from lpigd_dist.solver.reducer import Measured, Reducer, Sums
 
 SUSPECTS = 64  # sites with the largest pull, kept for audits
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lpigd_dist.calls import Array
+from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.caller import Asking, CallFailed
 from lpigd_dist.solver.differences import first_stencil
 from lpigd_dist.solver.metric import Axes
@@ -25,7 +25,7 @@ class Inverse:
     """The inverse Hessian over the free parameters, as whiten @ whitenᵀ."""
 
     whiten: Array  # (p, r)
-    unidentified: Array  # (p,) of bool
+    unidentified: Mask  # (p,)
     saddle: bool = False
 
 
@@ -113,11 +113,11 @@ def _over_rows(setting: Setting, standing: Standing, whiten: Array) -> tuple[Arr
         terms, tally = survey.reducer.rows(measured.take(rows), eta)
         scores.add(rows, np.einsum("kq,kqp->kp", terms.slope, jacobian) @ whiten)
         fitted[rows] = survey.reducer.link.outputs(eta)
-        loss += 2 * tally.loss @ survey.reducer.scale**2
+        loss += survey.reducer.mean_loss(tally) * tally.count.sum()
     return scores.covariance(), fitted, float(loss / np.count_nonzero(measured.root))
 
 
-def _natural(setting: Setting, z: Array, whiten: Array, known: Array, inner: Array) -> Array:
+def _natural(setting: Setting, z: Array, whiten: Array, known: Mask, inner: Array) -> Array:
     """The covariance of every parameter in natural units; NaN for those that have none."""
     space, size = setting.space, len(setting.problem.parameters)
     spread = (space.stretch(z)[:, None] * whiten)[known]
@@ -146,5 +146,5 @@ def _warnings(setting: Setting, solution: Solution, noiseless: bool) -> tuple[st
     return tuple(warnings)
 
 
-def _named(names: tuple[str, ...], chosen: Array) -> tuple[str, ...]:
+def _named(names: tuple[str, ...], chosen: Mask) -> tuple[str, ...]:
     return tuple(names[index] for index in np.flatnonzero(chosen))

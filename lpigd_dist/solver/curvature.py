@@ -60,13 +60,13 @@ class Curvature:
     def last_step(self, survey: Survey, anchor: Point) -> tuple[Array, float]:
         """The step that may be taken without a call, perhaps none, and the distance from the optimum after it."""
         model, shift, stencil = survey.quadratic, self._trusted_shift(survey), anchor.stencil
-        one_sided = (stencil.ahead - stencil.z)[~stencil.central] if stencil else []
+        one_sided = (stencil.ahead - stencil.z)[~stencil.central] if stencil else np.zeros(0)
         bias = min(self.shift, UNKNOWN_SHIFT) * max(map(model.length, one_sided), default=0.0) / 2
         missed = (survey.doubt.blur + max(self._bends) * model.distance) * model.distance
         stepped = (shift * model.length(survey.z + model.newton - anchor.z) + missed) / max(1 - shift, FLATTEST)
         distance = model.distance
         if anchor.z is survey.z and (root := self.correction(model)) is not None:
-            distance = np.sqrt(max(-model.gradient @ model.minimum(model.gradient, correction=root), 0.0))
+            distance = abs(float(model.gradient @ model.minimum(model.gradient, correction=root))) ** 0.5
         stayed = distance * (1 + min(shift, 1.0) / 2) + shift * model.length(survey.z - anchor.z)
         if stepped < stayed and distance < NEAR and not self.refused:
             return model.newton, float(np.hypot(stepped, bias))

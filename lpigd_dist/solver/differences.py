@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lpigd_dist.calls import Array
+from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.metric import Axes
 from lpigd_dist.solver.space import Space
 
@@ -38,8 +38,8 @@ class Stencil:
     def of(cls, space: Space, z: Array, moves: Array, central: bool) -> "Stencil":
         """`moves` has a move in each line."""
 
-        def inside(points: Array) -> Array:
-            return ((points >= space.low) & (points <= space.high)).all(axis=1, keepdims=True)
+        def inside(points: Array) -> Mask:
+            return np.all((points >= space.low) & (points <= space.high), axis=1, keepdims=True)
 
         moves = np.where(inside(z + moves), moves, -moves)
         behind = np.where(inside(z - moves) & central, z - moves, z)
@@ -52,8 +52,8 @@ class Stencil:
         return [*self.ahead, *self.behind[self.central]]
 
     @property
-    def central(self) -> Array:
-        return (self.behind != self.z).any(axis=1)
+    def central(self) -> Mask:
+        return np.any(self.behind != self.z, axis=1)
 
     @property
     def inverse(self) -> Array:
@@ -86,7 +86,7 @@ class Stencil:
         return replace(Stencil.of(space, self.z, moves, False), retreats=self.retreats + 1)
 
 
-def first_stencil(space: Space, z: Array, relative_noise: float, unseen: Array | bool = False) -> Stencil:
+def first_stencil(space: Space, z: Array, relative_noise: float, unseen: Mask | bool = False) -> Stencil:
     """Along each parameter, before anything is known of the covariance. The `unseen` ones get a long step."""
     steps = np.where(unseen, LARGE, np.clip(3 * np.sqrt(relative_noise), LEAST, LARGE / 2)) * space.sizes(z)
     return Stencil.of(space, z, np.diag(_fitting(space, z, steps)), False)

@@ -39,7 +39,7 @@ class Solver:
     def steps(self) -> Steps:
         """Send it the Replies to each Calls, and None after an Iteration."""
         setting = self._setting
-        sites = yield from shared_sites(Caller(setting.problem, setting.space), setting.sites, setting.method.seed)  # type: ignore[misc]
+        sites = yield from shared_sites(Caller(setting.problem, setting.space), setting.sites, setting.method.seed)
         if sites is not setting.sites:
             self._setting = setting = replace(setting, sites=sites)
             self._searches = [Search(setting, setting.space.start)]
@@ -49,7 +49,7 @@ class Solver:
 
             self._searches += [Search(setting, start) for start in draw_starts(setting)[1:]]
             runs = [run, *(search.run() for search in self._searches[1:])]
-            best, ending = yield from race(self._searches, runs)  # type: ignore[misc]
+            best, ending = yield from race(self._searches, runs)
             self._searches, run = [self._searches[best]], runs[best]
         search, replies, reported = self._searches[0], None, None
         while ending is None:
@@ -67,7 +67,7 @@ class Solver:
         if setting.measured is None:
             self._inverse = yield from measure_hessian(
                 search.surveyor, search.hessian_weights or search.surveyor.survey.weights
-            )  # type: ignore[misc]
+            )
         self._ending = self._unless_no_minimum(search, ending)
 
     def set_tolerance(self, tolerance: float) -> None:

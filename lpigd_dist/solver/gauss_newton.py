@@ -95,7 +95,7 @@ class GaussNewton:
         if model.distance < min(4 * mismatch, NEAR):
             slack += mismatch * model.length(move)
         return (survey.loss - surveyor.loss(trial) + slack) / max(
-            model.decrease(move), -model.gradient @ move / 2, 1e-100
+            model.decrease(move), -float(model.gradient @ move) / 2, 1e-100
         )
 
     def _damping(self, model: Quadratic, sizes: Array) -> Array:

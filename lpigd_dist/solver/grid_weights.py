@@ -15,7 +15,7 @@ from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.grid_layout import Block, Layout
 from lpigd_dist.solver.nodes import MOST_COVARIED
-from lpigd_dist.solver.reducer import Measured, Reducer, Sums, upper_root
+from lpigd_dist.solver.reducer import Measured, Reducer, Sums
 from lpigd_dist.solver.setting import Setting
 
 STALE_SCATTER = 0.03  # the relative change of the gradients after which their scatter is worth another pass

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lpigd_dist.calls import Array
+from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.caller import Asking
 from lpigd_dist.solver.metric import Quadratic
 from lpigd_dist.solver.setting import Setting
@@ -61,7 +61,7 @@ class Lbfgs:
             if trial is None or surveyor.loss(trial) > survey.loss + slack:
                 long, length = length, short + (length - short) / 4
                 continue
-            left = (trial.sums.gradient @ move) / (gradient @ move)
+            left = float((trial.sums.gradient @ move) / (gradient @ move))
             if left < TOO_LONG:
                 long, length = length, short + (length - short) * max(1 / (1 - left), 0.02)
             elif left > TOO_SHORT and long == np.inf:
@@ -70,7 +70,7 @@ class Lbfgs:
                 return trial
         return best
 
-    def _direction(self, survey: Survey, free: Array, sizes: Array) -> Array:
+    def _direction(self, survey: Survey, free: Mask, sizes: Array) -> Array:
         pairs = [(s * free, y * free) for s, y in self._pairs]
         pairs = [(s, y) for s, y in pairs if s @ y > 1e-12 * (np.abs(s) @ np.abs(y))]
         direction, shares = -survey.sums.gradient * free, []
@@ -97,10 +97,8 @@ def _first_guess(survey: Survey, pairs: list[tuple[Array, Array]], sizes: Array)
 
     def misalignment(inverse_root: Array, root: Array) -> float:
         """Zero if the matrix turns every change of the gradient into the direction of its step."""
-        return sum(
-            np.log(np.linalg.norm(y @ inverse_root) * np.linalg.norm(root @ s) / (s @ y) + 1e-300)
-            for s, y in pairs[-5:]
-        )
+        ratios = [np.linalg.norm(y @ inverse_root) * np.linalg.norm(root @ s) / (s @ y) for s, y in pairs[-5:]]
+        return float(np.log(np.maximum(ratios, 1.0)).sum())
 
     guesses = [(model.whiten, root), (np.diag(sizes), np.diag(1 / sizes)), (np.eye(len(sizes)),) * 2]
     chosen, _ = min(guesses, key=lambda guess: misalignment(*guess))

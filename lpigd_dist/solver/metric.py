@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.optimize import lsq_linear
 
-from lpigd_dist.calls import Array
+from lpigd_dist.calls import Array, Mask
 
 BLIND = 1e-8  # a singular value this far below the largest, with columns of unit length, is beyond any difference
 DROWNED = 0.7  # a direction whose slope is this share noise has no effect that can be measured
@@ -24,7 +24,7 @@ class Axes:
     lengths: Array  # (p,), of the root's columns
 
     @classmethod
-    def of(cls, root: Array, chosen: Array, noise: Array | None = None) -> "Axes":
+    def of(cls, root: Array, chosen: Mask, noise: Array | None = None) -> "Axes":
         """`noise` (any, p) is the root of what the oracle's noise alone would have made of the information."""
         lengths = np.linalg.norm(root, axis=0)
         idle = chosen & (lengths <= (0.0 if noise is None else np.linalg.norm(noise, axis=0) / DROWNED))
@@ -85,7 +85,7 @@ class Quadratic:
         axes = self.axes
         root, target = axes.root, -axes.whiten.T @ gradient
         if correction is not None:
-            root, target = correction @ root, np.linalg.solve(correction.T, target)
+            root, target = correction @ root, np.asarray(np.linalg.solve(correction.T, target), float)
         lines = [root, NULL_STIFFNESS * axes.null.T * axes.lengths**2, *([] if damping is None else [np.diag(damping)])]
         matrix = np.vstack(lines)
         lengths = np.linalg.norm(matrix, axis=0)
@@ -103,7 +103,7 @@ class Scatter:
     whiten: Array  # (p, r), or one number for all parameters when there is no covariance
 
     @classmethod
-    def of(cls, gradient: Array, root: Array | None, held: Array, floor: Array) -> "Scatter":
+    def of(cls, gradient: Array, root: Array | None, held: Mask, floor: Array) -> "Scatter":
         """`floor` (p,) is the least scatter of each component: below it the gradient is zero to working precision."""
         gradient = np.where(held, 0.0, gradient)
         if root is None:

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from lpigd_dist.calls import Array, Indices
+from lpigd_dist.calls import Array, Indices, Mask
+from lpigd_dist.interpolation.regression import upper_root
 from lpigd_dist.solver.losses import LOSSES, Huber, Loss, Terms
 from lpigd_dist.solver.problem import Method, Problem
 
@@ -22,9 +23,9 @@ class Link:
     """From the simulator's outputs to the numbers that are interpolated: the job's transform, then the loss's link."""
 
     loss: Loss
-    logged: Array  # (q,) of bool
+    logged: Mask  # (q,)
 
-    def refuses(self, f: Array) -> Array:
+    def refuses(self, f: Array) -> Mask:
         low, high = self.loss.domain
         return (f < low) | (f > high) | (self.logged & (f <= 0))
 
@@ -115,10 +116,6 @@ class Sums:
         return cls(np.sum([part.gradient for part in parts], axis=0), root * flatter, tally)
 
 
-def upper_root(lines: Array) -> Array:
-    return np.linalg.qr(lines, mode="r")
-
-
 @dataclass(frozen=True)
 class Reducer:
     link: Link
@@ -171,4 +168,4 @@ class Reducer:
 
     def mean_loss(self, tally: Tally) -> float:
         """Twice the loss, without the estimated scale: the mean squared residual, or the mean deviance."""
-        return float(2 * tally.loss @ self.scale**2 / tally.count.sum())
+        return float(2 * tally.loss @ self.scale**2 / max(tally.count.sum(), 1))

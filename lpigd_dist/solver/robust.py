@@ -35,7 +35,7 @@ def _long_run(series: Array) -> Array:
     """Newey and West's estimate, with the window doubled until a window four times as long finds no more variance."""
     count = len(series)
     windows = 2 ** np.arange(int(np.log2(max(count / LEAST_WINDOWS, 1))) + 1)
-    estimates = [_bartlett(series, window) for window in windows]
+    estimates = [_bartlett(series, int(window)) for window in windows]
     for index, estimate in enumerate(estimates[:-2]):
         growth = np.linalg.eigvals(np.linalg.pinv(estimate) @ estimates[index + 2]).real.max(initial=1.0) - 1
         if growth < REAL_GROWTH + 2.5 * np.sqrt(len(estimate) * windows[index + 2] / count):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lpigd_dist.calls import Array
+from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.reducer import Reducer, Tally
 from lpigd_dist.solver.setting import Setting
 
@@ -21,7 +21,7 @@ class Scale:
     spread: Array  # (q,), of the measured outputs
     size: Array  # (q,), likewise
     root: Array  # (q,): a typical 1 / sigma
-    noiseless: Array  # (q,) of bool
+    noiseless: Mask  # (q,)
     prior_weight: float = 1.0  # shrinks the prior along with data whose scale is inflated
 
     @classmethod

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lpigd_dist.calls import Array
+from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.problem import Parameter
 
 
@@ -12,7 +12,7 @@ class Space:
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         self.moving = np.flatnonzero([not parameter.fixed for parameter in parameters])
         self._all = np.array([parameter.start for parameter in parameters], float)
-        moving = [parameters[index] for index in self.moving]
+        moving = [parameter for parameter in parameters if not parameter.fixed]
         self.names = tuple(parameter.name for parameter in moving)
         self.log = np.array([parameter.log for parameter in moving], bool)
         self._limits = np.array([[parameter.min, parameter.max] for parameter in moving], float).reshape(-1, 2).T
@@ -43,7 +43,7 @@ class Space:
         guess = np.where(self.start == 0, 1.0, np.abs(self.start))
         return np.minimum(np.where(self.log, 1.0, np.maximum(np.abs(z), guess)), self.high - self.low)
 
-    def held(self, z: Array, gradient: Array) -> Array:
+    def held(self, z: Array, gradient: Array) -> Mask:
         """The parameters that this gradient presses against a bound."""
         return ((z <= self.low) & (gradient > 0)) | ((z >= self.high) & (gradient < 0))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lpigd_dist.calls import Array
+from lpigd_dist.calls import Array, Mask
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.caller import Asking, Caller, CallFailed
 from lpigd_dist.solver.curvature import NEAR, Curvature
@@ -36,7 +36,7 @@ class Surveyor:
         self._latest: Survey | None = None
         self._by_old_slopes: tuple[Array, Array] | None = None  # the last anchor, and its gradient at this point
         self._fallbacks, self._setbacks, self._suspected = [self.point], 0, False
-        self._unseen = np.zeros(len(start), bool)  # parameters that a short step showed nothing of
+        self._unseen: Mask = np.zeros(len(start), bool)  # parameters that a short step showed nothing of
 
     @property
     def survey(self) -> Survey:
@@ -172,7 +172,7 @@ class Surveyor:
         """A step too short to change a rounded or coarse oracle shows no effect. Try a long one before believing it."""
         if self.anchor.stencil is None:
             return False
-        unseen = ~self.anchor.slopes.data.any(axis=(0, 1))
+        unseen = np.all(self.anchor.slopes.data == 0, axis=(0, 1))
         self._unseen = unseen if self._latest is None else self._unseen & unseen
         if self._latest is not None or not unseen.any():
             return False
@@ -181,9 +181,10 @@ class Surveyor:
 
     def _compare_slopes(self) -> None:
         """Show the curvature what new slopes make of the gradient that the old ones gave, through the same weights."""
-        if self._by_old_slopes is None or self.anchor is not self.point or not self.reducer or not self.survey.reducer:
+        if self._by_old_slopes is None or self.anchor is not self.point or not self.reducer:
             return
         (old_z, old_gradient), survey, self._by_old_slopes = self._by_old_slopes, self.survey, None
+        assert survey.reducer is not None
         sums = self.nodes.weights_for(self._known(survey)).reduce(self.point.values, self.point.slopes, self.reducer)
         gradient = with_prior(sums, self.space, self.point.z, survey.prior_weight).gradient
         # A change of scale that all outputs share changes the unit, not the answer.
