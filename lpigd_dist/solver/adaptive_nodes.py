@@ -25,7 +25,7 @@ FIRST_NODES = 5
 SAMPLED_ABOVE = 3 * KEPT_SITES  # with more sites, the search finds its way on a sample first
 UNCANCELLED, UNCANCELLED_SLOPES = 0.1, 0.5  # errors are never trusted to cancel in the sum to below this share
 ALIGNED = 0.3  # the correlation of δf with δJ, whose product does not cancel: what nodes miss, they miss in both
-SHARP_MARGIN = 2.5  # a smooth prior understates the error beside a kink
+MARGIN, SHARP_MARGIN = 1.6, 2.5  # a decay fitted to few nodes understates the error, and more so beside a kink
 GROWTH, WIDE_GROWTH = 0.6, 1.5  # of a cell's nodes in one round
 AUDITS = 3  # at the least
 MATERIAL = 0.3  # times the tolerance: a smaller miss, against a typical residual or slope, is no reason to look closer
@@ -94,7 +94,7 @@ class AdaptiveNodes:
         sharp = self._values.sharp or bool(self._slopes and self._slopes.sharp)
         for interpolant in filter(None, (self._values, self._slopes) if sharp else ()):
             interpolant.sharpen()
-        margin = SHARP_MARGIN if sharp else 1.0
+        margin = SHARP_MARGIN if sharp else MARGIN
         slopes = [stake.scaled(margin) for stake in slopes]
         blur = sum(stake.exposure * stake.mean_variance for stake in slopes) / self._rank
         least = max(ALIGNED**2 * min(blur, 1.0) * self.weights.limit, 1.0)

@@ -4,6 +4,8 @@ Residuals times the model's second derivatives shift the answer in proportion to
 taken (`shift`). The second derivatives alone bend a step by the square of its length (`bend`).
 """
 
+from collections import deque
+
 import numpy as np
 
 from lpigd_dist.calls import Array
@@ -13,6 +15,8 @@ from lpigd_dist.solver.survey import Point, Survey, Trial
 NEAR = 10.0  # standard errors: what was measured over a longer way says little of the directions that are left
 LEAST_SHIFT, UNKNOWN_SHIFT = 0.05, 0.25
 SHARP_SHIFT = 0.4  # rows cross a kink as theta moves, and each one jolts the gradient
+UNSEEN_SHIFT, REMEMBERED = 2.0, 4  # the worst direction may have this many times the shift of the last few moves
+LARGEST_SHIFT = 0.35  # that is remembered
 UNKNOWN_BEND, FAR_BEND = 3.0, 0.3
 FLATTEST, STEEPEST = 0.2, 100.0  # of the true curvature over the model's
 STALE_INFORMATION = 0.05  # the relative change of the Jacobian since it was taken, that standard errors can bear
@@ -21,7 +25,8 @@ CONTRACTING = 0.3  # an old Jacobian serves while each step is this much shorter
 
 class Curvature:
     def __init__(self) -> None:
-        self.shift = 0.0
+        self.shift = 0.0  # as last measured
+        self._shifts: deque[float] = deque([0.0], maxlen=REMEMBERED)
         self.refused = False  # the oracle has failed at a step shorter than NEAR, so none is taken on trust
         self._secant: tuple[Array, Array] | None = None  # a move of the Jacobian, and what it did to the gradient
         self._bends, self._last_step = (UNKNOWN_BEND, 0.0), np.inf
@@ -43,6 +48,9 @@ class Curvature:
             self.shift /= 2
         else:
             self._secant, self.shift = (move, change), shift
+        # While theta is still on its way, the bend acts on the residuals that the next step will remove.
+        lasting = shift - 2 * self._bends[0] * max(survey.model.distance, length)
+        self._shifts.append(min(lasting, LARGEST_SHIFT) if length < 3 * NEAR else 0.0)
 
     def correction(self, model: Quadratic) -> Array | None:
         """(r, r) root of the true curvature in whitened coordinates, as far as the last change of Jacobian shows it."""
@@ -67,7 +75,7 @@ class Curvature:
         distance = model.distance
         if anchor.z is survey.z and (root := self.correction(model)) is not None:
             distance = abs(float(model.gradient @ model.minimum(model.gradient, correction=root))) ** 0.5
-        stayed = distance * (1 + min(shift, 1.0) / 2) + shift * model.length(survey.z - anchor.z)
+        stayed = (distance + shift * model.length(survey.z - anchor.z)) * max(self.leverage, 1 + min(shift, 1.0) / 2)
         if stepped < stayed and distance < NEAR and not self.refused:
             return model.newton, float(np.hypot(stepped, bias))
         return 0 * model.newton, float(np.hypot(stayed, bias))
@@ -83,9 +91,20 @@ class Curvature:
             return True
         shifted = self._trusted_shift(survey) * survey.quadratic.length(survey.z - anchor.z)
         # Renewal waits while a cheap step, or new nodes, will still move theta by more than the old Jacobian does.
-        coming = max(3 * distance * (distance > 4 * allowed), 2 * error * (error > 2.2 * allowed))
+        coming = max(3 * distance * (distance > 4 * allowed), 2 * error * (error * self.leverage > 2.2 * allowed))
         return shifted > max(allowed, coming)
+
+    @property
+    def leverage(self) -> float:
+        """Large residuals can make the loss flatter than its model, so that an error in the gradient moves more."""
+        return float(1 / np.sqrt(1 - self._worst_shift))
+
+    @property
+    def _worst_shift(self) -> float:
+        return UNSEEN_SHIFT * max(0.0, *self._shifts)
 
     def _trusted_shift(self, survey: Survey) -> float:
         near = self._secant is not None and survey.quadratic.length(self._secant[0]) < NEAR
-        return max(self.shift, SHARP_SHIFT if survey.doubt.sharp else LEAST_SHIFT if near else UNKNOWN_SHIFT)
+        return max(
+            self.shift, self._worst_shift, SHARP_SHIFT if survey.doubt.sharp else LEAST_SHIFT if near else UNKNOWN_SHIFT
+        )

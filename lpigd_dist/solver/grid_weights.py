@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from lpigd_dist.calls import Array, Indices
+from lpigd_dist.interpolation.regression import upper_root
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.grid_layout import Block, Layout
 from lpigd_dist.solver.nodes import MOST_COVARIED

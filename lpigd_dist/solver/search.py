@@ -23,7 +23,7 @@ AIM = 0.7  # refinement aims this far below what is needed, to need no further r
 WORTH_A_STEP = 0.5  # the interpolation error, as a share of the step, below which the step is taken
 LOOK_AHEAD = 0.01  # with many workers, nodes are bought for a step this much shorter than the present one
 DEEPEST = 0.1  # with few, one round cuts the error to no less than this share, since theta will move
-FAR_BLUR, NEAR_BLUR = 0.3, 0.08  # relative errors of the Jacobian that steps, and standard errors, can bear
+FAR_BLUR, NEAR_BLUR = 0.4, 0.12  # relative errors of the Jacobian that steps, and standard errors, can bear
 SHARP_REACH = 0.3  # standard errors over which the audit of a kinked oracle holds
 NOISE_MARGIN = 4.0  # a noisy oracle is followed to this multiple of the error that all rows would leave
 PATIENCE = 15  # steps that lower neither the loss nor the distance
@@ -90,7 +90,9 @@ class Search:
             return "budget", f"its {method.iterations} iterations are used up"
         if self.steps >= self.optimizer.most_steps and not counting:
             return "stalled", f"{self.steps} steps were not enough"
-        coarse = doubt.error > max(INTERPOLATION_SHARE * target / self._leverage, WORTH_A_STEP * distance)
+        coarse = doubt.error > max(
+            INTERPOLATION_SHARE * target / self.surveyor.curvature.leverage, WORTH_A_STEP * distance
+        )
         coarse |= doubt.blur > self._bearable_blur(survey, target)
         if coarse and doubt.from_slopes > doubt.error / 2 and (yield from surveyor.remeasure_noise(suspected=False)):
             return None
@@ -126,18 +128,13 @@ class Search:
         self.best_rank = max(self.best_rank, model.axes.whiten.shape[1])
         move, left = self.surveyor.curvature.last_step(survey, self.surveyor.anchor)
         z = np.select([move <= model.low, move >= model.high], [space.low, space.high], survey.z + move)
-        return Standing(survey, z, float(np.hypot(survey.doubt.error * self._leverage, left)))
-
-    @property
-    def _leverage(self) -> float:
-        """Large residuals can make the loss flatter than its model, so that an error in the gradient moves more."""
-        return float(1 / np.sqrt(1 - min(self.surveyor.curvature.shift, 0.5)))
+        return Standing(survey, z, float(np.hypot(survey.doubt.error * self.surveyor.curvature.leverage, left)))
 
     def _bearable_blur(self, survey: Survey, target: float) -> float:
         return NEAR_BLUR if survey.model.distance < max(1.0, target) else FAR_BLUR
 
     def _refine(self, survey: Survey, target: float) -> bool:
-        distance, last = survey.model.distance, AIM * INTERPOLATION_SHARE * target / self._leverage
+        distance, last = survey.model.distance, AIM * INTERPOLATION_SHARE * target / self.surveyor.curvature.leverage
         if not self.setting.wide:
             aim = max(last, AIM * WORTH_A_STEP * distance, DEEPEST * survey.doubt.error)
             refined = self.nodes.refine(aim, AIM * self._bearable_blur(survey, target))
