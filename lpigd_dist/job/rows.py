@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from lpigd_dist.calls import Array
@@ -54,12 +55,13 @@ def _refuse_sums(rows: Rows, data: DataTable) -> None:
     columns = [rows.block.cells[name] for name in names if name not in data.categories]
     if len(rows.block.lines) < ROWS_FOR_TOTAL or len(columns) < 2:
         return
-    if all(cells[-1] and abs(cells[:-1].sum() / cells[-1] - 1) < TOTAL_ROUNDING for cells in columns):
-        line = rows.block.lines[-1]
-        raise JobError(
-            f"{rows.origin.name}, line {line} holds the sums of the lines above, so it is no measurement. "
-            f"Leave it out with skip_lines = [{line}] in [data]."
-        )
+    line = rows.block.lines[-1]
+    for word, summary in (("sums", pl.Series.sum), ("means", pl.Series.mean)):
+        if all(cells[-1] and abs((summary(cells[:-1]) or 0) / cells[-1] - 1) < TOTAL_ROUNDING for cells in columns):
+            raise JobError(
+                f"{rows.origin.name}, line {line} holds the {word} of the lines above, so it is no measurement. "
+                f"Leave it out with skip_lines = [{line}] in [data]; if it is one, move it up."
+            )
 
 
 def without_missing(rows: Rows, data: DataTable, needs_outputs: bool = True) -> Rows:

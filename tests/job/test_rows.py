@@ -67,3 +67,9 @@ def test_categories_match_loosely_only_where_that_is_certain(load_job):
 def test_groups_are_labels_however_long(load_job):
     job = load_job("x,y,g\n1,1,90071992547409931\n2,2,90071992547409932\n3,3, 90071992547409931\n", group="g")
     assert job.problem.group.tolist() == [0, 1, 0]
+
+
+def test_a_last_line_of_means_is_no_measurement(load_job):
+    table = "x,y\n" + "".join(f"{x},{x * x}\n" for x in range(1, 9)) + "4.5,25.5\n"
+    with pytest.raises(JobError, match="line 10 holds the means"):
+        load_job(table)
