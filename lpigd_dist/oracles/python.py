@@ -4,10 +4,11 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import io
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import machinery
 from pathlib import Path
@@ -211,10 +212,18 @@ def _fresh_modules(names: frozenset[str], folders: set[Path]) -> Iterator[None]:
     try:
         yield
     finally:
-        take_out()
+        _flush_files(take_out().values())
         sys.modules.update(before)
         for folder in folders:
             sys.path_importer_cache.pop(str(folder), None)
+
+
+def _flush_files(modules: Iterable[ModuleType]) -> None:
+    """A dropped module dies as cyclic garbage, which may close a file that it left open before its buffer."""
+    for item in [item for module in modules for item in getattr(module, "__dict__", {}).values()]:
+        if isinstance(item, io.IOBase):
+            with contextlib.suppress(OSError, ValueError):  # closed already, or the disk is full
+                item.flush()
 
 
 def _import(name: str, file: Path | None) -> ModuleType:

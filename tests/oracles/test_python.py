@@ -154,3 +154,9 @@ def test_a_closure_that_cannot_travel_says_what_to_do():
     rows = (row for row in range(3))
     with pytest.raises(JobError, match="Pass a class"):
         cloudpickle.dumps(build(simulate=lambda x, theta: next(rows)))
+
+
+def test_what_a_model_wrote_to_a_file_that_it_left_open_is_kept(tmp_path):
+    model = 'log = open("log", "w")\ndef simulate(x, theta):\n    log.write("called")\n    return x[0]'
+    values(build(write(tmp_path, {"model.py": model}), simulate="model.py:simulate"))
+    assert (tmp_path / "log").read_text() == "called"
