@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.spatial import ConvexHull
+import scipy
 
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.basis import FEW_LEVELS, Frame, input_frame, useful_degrees
@@ -82,7 +82,7 @@ class Region:
         if u.shape[1] == 1:
             corners = np.array([u.argmin(), u.argmax()])
         elif u.shape[1] <= HULL_INPUTS and len(u) > u.shape[1] + 1:
-            corners = ConvexHull(u, qhull_options="QJ").vertices
+            corners = scipy.spatial.ConvexHull(u, qhull_options="QJ").vertices
         else:
             corners = np.searchsorted(members, self.candidates)
         return members[corners], u[corners]

@@ -17,6 +17,7 @@ from lpigd_dist.solver.space import Space
 Outcome = TypeVar("Outcome")
 Asking = Generator[Calls, Replies, Outcome]
 
+LARGEST = 1e100  # sums of squares of larger numbers overflow
 NAMED_VALUES = 40  # a message lists no more parameters or inputs
 
 
@@ -77,12 +78,14 @@ class Caller:
     def _failure(self, calls: Calls, replies: Replies) -> tuple[int, Failure] | None:
         if replies.failures:
             return min(replies.failures.items(), key=lambda found: (found[1].kind == "skipped", found[0]))
-        refused = ~np.isfinite(replies.values) | (self.link.refuses(replies.values) if self.link else False)
+        refused = ~(np.abs(replies.values) < LARGEST) | (self.link.refuses(replies.values) if self.link else False)
         if not refused.any():
             return None
         line, column = np.argwhere(refused)[0]
         name = self.problem.outputs[column] if self.problem.outputs else f"number {column}"
-        reason = f"It returned {replies.values[line, column]} for {name}, which the loss or the transform cannot take."
+        value = replies.values[line, column]
+        why = "the loss or the transform cannot take" if abs(value) < LARGEST else f"is not below {LARGEST:g} in size"
+        reason = f"It returned {value} for {name}, which {why}."
         return int(np.searchsorted(calls.offsets, line, "right")) - 1, Failure("invalid", reason)
 
     def _describe(self, sites: Sites, site: int, calls: Calls, call: int, failure: Failure) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from lpigd_dist.calls import Calls, Replies
 from lpigd_dist.errors import JobError
 from lpigd_dist.interpolation.shards import InCoordinator, ShardRunner
-from lpigd_dist.solver.caller import Caller
+from lpigd_dist.solver.caller import LARGEST, Caller
 from lpigd_dist.solver.conclusion import Inverse, conclude, measure_hessian, unstarted
 from lpigd_dist.solver.layout import own_sites, shared_sites
 from lpigd_dist.solver.problem import Iteration, Method, Problem, Solution
@@ -16,6 +16,7 @@ from lpigd_dist.solver.reducer import Measured, Reducer
 from lpigd_dist.solver.search import Ending, Search, Standing
 from lpigd_dist.solver.setting import Setting
 from lpigd_dist.solver.space import Space
+from lpigd_dist.solver.starts import draw_starts, misfit, race
 
 Steps = Generator[Calls | Iteration, Replies | None, None]
 
@@ -29,6 +30,8 @@ class Solver:
             raise JobError(
                 "`starts` compares minima by their loss, which a gradient oracle does not give. Leave it out."
             )
+        if problem.y is not None and not 1 / LARGEST < (np.nanmax(np.abs(problem.y)) or 1.0) < LARGEST:
+            raise JobError(f"The outputs must lie between {1 / LARGEST:g} and {LARGEST:g} in size. Use another unit.")
         measured = None if problem.y is None else Measured.of(problem, Reducer.of(problem, method).link)
         sites = own_sites(problem, method.seed)
         self._setting = Setting(problem, method, width, shards or InCoordinator(), space, sites, measured)
@@ -45,8 +48,6 @@ class Solver:
             self._searches = [Search(setting, setting.space.start)]
         run, ending = self._searches[0].run(), None
         if setting.method.starts > 1:
-            from lpigd_dist.solver.starts import draw_starts, race
-
             self._searches += [Search(setting, start) for start in draw_starts(setting)[1:]]
             runs = [run, *(search.run() for search in self._searches[1:])]
             best, ending = yield from race(self._searches, runs)
@@ -76,11 +77,7 @@ class Solver:
 
     def solution(self) -> Solution:
         """The best answer so far."""
-        search = self._searches[0]
-        if len(self._searches) > 1:
-            from lpigd_dist.solver.starts import misfit
-
-            search = min(self._searches, key=misfit)
+        search = min(self._searches, key=misfit)
         if search.standing is None:
             return unstarted(self._setting)
         nodes = search.nodes.sites.x[search.standing.survey.weights.nodes]
@@ -95,6 +92,8 @@ class Solver:
 
     def _unless_no_minimum(self, search: Search, ending: Ending) -> Ending:
         survey, space = search.surveyor.survey, self._setting.space
+        if survey.sums.tally and not survey.quadratic.root.any():
+            return "stalled", "no parameter changes the outputs here; try another start"
         if ending[0] != "converged":
             return ending
         if self._inverse and self._inverse.saddle:
@@ -102,17 +101,24 @@ class Solver:
         if survey.sums.tally:
             rank = survey.quadratic.axes.whiten.shape[1]
             if rank == 0:
-                return "stalled", "no parameter changes the outputs here; try another start"
+                return "stalled", "the oracle's noise drowns the effect of every parameter"
             if rank < search.best_rank and ((survey.z > space.low) & (survey.z < space.high)).all():
                 return "stalled", "a parameter has drifted to where it has no effect; try bounds or another start"
         return ending
 
     def _message(self, search: Search, standing: Standing) -> str:
         (status, reason), distance = self._ending, f"{standing.error:.2g} standard errors"
+        method, measured = self._setting.method, self._setting.measured
+        if status == "converged" and method.epsilon is not None:
+            return f"The mean loss is within an estimated {method.epsilon:g} of its minimum over all rows."
+        if status == "converged" and measured and np.count_nonzero(measured.root) <= len(self._setting.space):
+            return "With no more measurements than parameters, nothing tells how good this fit is."
         if status == "converged" and search.surveyor.scale and search.surveyor.scale.noiseless.all():
             return "The data has no noise, and the parameters are settled to working precision."
         if status == "converged":
             return f"The answer is within an estimated {distance} of the optimum over all rows."
+        if standing.error < method.tolerance and status == "stalled":
+            return f"The fit found no minimum: {reason}."
         if status == "running":
             return f"The answer is an estimated {distance} from the optimum over all rows."
         return f"The fit ended an estimated {distance} from the optimum over all rows: {reason}."

@@ -6,7 +6,7 @@ Jacobian.
 """
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy
 
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
@@ -109,4 +109,9 @@ class GaussNewton:
             return float(np.linalg.norm(pulls / (singular**2 + np.exp(log_damping))) - self._radius)
 
         most = np.log(np.linalg.norm(pulls) / self._radius + 1e-300) + 1
-        return np.exp((brentq(excess, most - 80, most, xtol=1e-3) if excess(most - 80) > 0 else most - 80) / 2) / sizes
+        return (
+            np.exp(
+                (scipy.optimize.brentq(excess, most - 80, most, xtol=1e-3) if excess(most - 80) > 0 else most - 80) / 2
+            )
+            / sizes
+        )

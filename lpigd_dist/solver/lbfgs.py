@@ -92,7 +92,7 @@ def _first_guess(survey: Survey, pairs: list[tuple[Array, Array]], sizes: Array)
     model, root = survey.model, survey.sums.root
     if isinstance(model, Quadratic):
         return lambda gradient: gradient / model.axes.lengths**2
-    if root is None:
+    if root is None or not model.whiten.ndim:
         return lambda gradient: gradient
 
     def misalignment(inverse_root: Array, root: Array) -> float:

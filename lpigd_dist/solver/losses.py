@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-from scipy.special import xlogy
 
 from lpigd_dist.calls import Array
 
@@ -79,7 +78,7 @@ class Poisson:
 
     def terms(self, eta: Array, y: Array, root: Array) -> Terms:
         surprisal, slope = _minus_log_square(eta)
-        loss = eta**2 - y + y * surprisal + xlogy(y, y)
+        loss = eta**2 - y + y * surprisal + y * np.log(np.maximum(y, 1e-300))
         return Terms(loss * root, (2 * eta + y * slope) * root, 4 * root, 4 * root)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.optimize import lsq_linear
+import scipy
 
 from lpigd_dist.calls import Array, Mask
 
@@ -91,7 +91,10 @@ class Quadratic:
         lengths = np.linalg.norm(matrix, axis=0)
         bounds = self.low * lengths, self.high * lengths
         target = np.r_[target, np.zeros(len(matrix) - len(target))]
-        solved = lsq_linear(matrix / lengths, target, bounds, method="bvls", tol=1e-14)
+        free = np.linalg.lstsq(matrix / lengths, target, rcond=0)[0] / lengths
+        if ((free >= self.low) & (free <= self.high)).all():
+            return free
+        solved = scipy.optimize.lsq_linear(matrix / lengths, target, bounds, method="bvls", tol=1e-14)
         return np.select([solved.active_mask < 0, solved.active_mask > 0], [self.low, self.high], solved.x / lengths)
 
 

@@ -13,7 +13,9 @@ from lpigd_dist.interpolation.sites import Sites
 from lpigd_dist.solver.caller import Answer, Asking, Caller
 from lpigd_dist.solver.space import Space
 
-LINE = 3e-6  # of each parameter's size: long enough to stir a solver's noise, too short for a third derivative to show
+# Of each parameter's size: long enough to stir a solver's noise, too short for a third derivative to show, and no
+# round number, which would make a linear model's values look printed.
+LINE = np.pi * 1e-6
 STATIONS = np.array([0.0, 1.0, 0.29, 0.62, 0.81, 0.13, 0.47])  # uneven, so that rounding cannot keep step with them
 FEW_DIGITS = 12  # a value that needs no more was rounded
 EPSILON = float(np.finfo(float).eps)

@@ -51,11 +51,9 @@ class Measured:
         return Measured(self.y[rows], self.root[rows])
 
     def typical(self) -> Array:
-        """(3, q): the outputs' standard deviations, their largest sizes, and the root mean square of 1 / sigma."""
+        """(2, q): the outputs' standard deviations, and the root mean square of 1 / sigma."""
         columns = [(y[root > 0], root[root > 0]) for y, root in zip(self.y.T, self.root.T, strict=True)]
-        return np.array(
-            [(y.std(), np.abs(y).max(), np.sqrt(np.mean(r**2))) if len(y) else (0, 0, 0) for y, r in columns]
-        ).T
+        return np.array([(y.std(), np.sqrt(np.mean(root**2))) if len(y) else (0, 0) for y, root in columns]).T
 
     @classmethod
     def of(cls, problem: Problem, link: Link) -> "Measured":

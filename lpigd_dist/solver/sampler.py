@@ -1,10 +1,12 @@
 """Gets the values and slopes that the nodes want, in as few rounds as it can."""
 
+from contextlib import suppress
+
 import numpy as np
 
-from lpigd_dist.calls import Array, Indices
+from lpigd_dist.calls import Array, Indices, Mask
 from lpigd_dist.interpolation.table import Table
-from lpigd_dist.solver.caller import Asking, Caller
+from lpigd_dist.solver.caller import Asking, Caller, CallFailed
 from lpigd_dist.solver.nodes import EMPTY, Nodes
 from lpigd_dist.solver.noise import NoiseProbe, rounding_noise
 from lpigd_dist.solver.survey import Point
@@ -13,6 +15,7 @@ FIRST_STATIONS = 4  # one more than a parabola needs: enough to tell a noisy ora
 NOISY = 1e-13  # relative noise that is more than rounding, and may then differ a thousandfold between nodes
 FIRST_PROBED, MOST_PROBED = 5, 16
 CALLS_A_PROBED_NODE = 60  # so that measuring takes about 5% of the calls
+SHRUNK = 1e4  # values this much smaller than those whose noise was measured need a new measurement
 REMEASURE_GROWTH, LEAST_CALLS = 2.5, 150
 
 
@@ -21,21 +24,26 @@ class Sampler:
         self.caller, self.nodes = caller, nodes
         self.own_slopes = False  # the simulator returns its Jacobian
         self.noise = np.zeros(0)  # (q,) of one value
-        self._measured_at = 0  # calls
+        self.rounding_only: Mask = np.zeros(0, bool)  # (q,): the noise is the arithmetic's own
+        self._measured_at, self._size = 0, np.zeros(0)  # the calls by then, and the values' size
 
     def begin(self, point: Point) -> Asking[None]:
         """The first values, and the oracle's noise."""
         wanted, _ = self.nodes.wanted()
         yield from self._probe(point, wanted, wanted[:1], FIRST_STATIONS)
-        if self.noisy(point):
+        if not self.rounding_only.all():
             yield from self._probe(point, EMPTY, wanted[1:FIRST_PROBED], FIRST_STATIONS)
 
-    def noisy(self, point: Point) -> bool:
-        return bool((self.noise > NOISY * np.abs(point.values.data).max(axis=0)).any())
-
-    def due(self, point: Point) -> bool:
+    def due(self) -> bool:
         """Whether the fit has grown enough to afford a better measurement of a noisy oracle."""
-        return self.noisy(point) and self.caller.calls > REMEASURE_GROWTH * max(self._measured_at, LEAST_CALLS)
+        affordable = self.caller.calls > REMEASURE_GROWTH * max(self._measured_at, LEAST_CALLS)
+        return affordable and not self.rounding_only.all()
+
+    def follow_values(self, point: Point) -> Asking[None]:
+        """Noise that was measured on the huge values of a poor start would pass for the limit of precision."""
+        if (np.abs(point.values.data).max(axis=0) * SHRUNK < self._size).mean() >= 0.5:
+            with suppress(CallFailed):
+                yield from self._probe(point, EMPTY, self.nodes.weights.nodes[:1], FIRST_STATIONS)
 
     def remeasure(self, point: Point) -> Asking[None]:
         """Noise differs between nodes and thetas. The newest nodes are where the cells found most to explain."""
@@ -82,7 +90,11 @@ class Sampler:
             self.own_slopes, point.slopes = True, own.slopes
         measured = probe.noise(point.values[answers[0].values.lines], answers)
         rounding: Array = np.finfo(float).eps * np.sqrt(np.mean(point.values.data**2, axis=0))
-        self.noise = np.max([measured, rounding, rounding_noise(self.caller, [*answers, own])], axis=0)
+        noise = np.max([measured, rounding, rounding_noise(self.caller, [*answers, own])], axis=0)
+        self._size = np.abs(point.values.data).max(axis=0)
+        # Values that have cancelled to nearly nothing keep the rounding of what they were made from.
+        still = self.rounding_only & (noise <= 10 * self.noise) if len(self.noise) else False
+        self.noise, self.rounding_only = noise, (noise <= NOISY * self._size) | still
 
     def _missing(self, table: Table, ids: Indices) -> Indices:
         return ids[~table.holds(self.nodes.sites.line_start[ids])]

@@ -8,9 +8,8 @@ from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.reducer import Reducer, Tally
 from lpigd_dist.solver.setting import Setting
 
-NOISELESS = 1e-6  # times the tolerance: interpolated residuals this small against the outputs' spread are no noise
+NOISELESS = 1e-5  # times the tolerance: interpolated residuals this small against the outputs' spread are no noise
 CLEAN_ORACLE = 1e-5  # nor are residuals at the oracle's own noise, if that is below this share of the spread
-ARITHMETIC = 1e-13  # noise below this share of the outputs is rounding, which no fit can get past
 DRIFT = 0.03  # a pass is repeated if the scale was wrong by more
 
 
@@ -19,7 +18,6 @@ class Scale:
     setting: Setting
     reducer: Reducer
     spread: Array  # (q,), of the measured outputs
-    size: Array  # (q,), likewise
     root: Array  # (q,): a typical 1 / sigma
     noiseless: Mask  # (q,)
     prior_weight: float = 1.0  # shrinks the prior along with data whose scale is inflated
@@ -28,21 +26,24 @@ class Scale:
     def of(cls, setting: Setting) -> "Scale | None":
         if setting.measured is None:
             return None
-        spread, size, root = setting.measured.typical()
-        return cls(setting, Reducer.of(setting.problem, setting.method), spread, size, root, np.zeros(len(root), bool))
+        spread, root = setting.measured.typical()
+        return cls(setting, Reducer.of(setting.problem, setting.method), spread, root, np.zeros(len(root), bool))
 
-    def estimated(self, tally: Tally, noise: Array, exact: bool) -> "Scale":
+    def estimated(self, tally: Tally, noise: Array, rounding_only: Mask, exact: bool) -> "Scale":
         """From a tally made with this scale. `noise` (q,) is the oracle's; `exact` says that every row is a node."""
         reducer, tolerance = self.reducer, self.setting.method.tolerance
         if reducer.sharing == "none":
             return self
         residuals = reducer.spread(tally, len(self.setting.space))
-        clean = np.where(noise <= CLEAN_ORACLE * self.spread, 3 * noise, 0.0)
+        clean = np.where(rounding_only | (noise <= CLEAN_ORACLE * self.spread), 3 * noise, 0.0)
         floor = self._shared(np.maximum(clean, 0.0 if exact else NOISELESS * tolerance * self.spread))
-        noiseless = self.noiseless | (residuals <= floor)
+        noiseless = residuals <= floor * np.where(self.noiseless, 10.0, 1.0)
         # Without noise a standard error is zero. This scale asks for outputs settled to their floor instead.
-        settled = np.maximum(floor * noiseless, self._shared(3 * noise * (noise <= ARITHMETIC * self.size)))
-        scale = np.maximum(np.maximum(residuals, settled * np.sqrt(tally.count.sum()) / tolerance), 1e-100)
+        settled = np.maximum(floor * noiseless, self._shared(3 * noise * rounding_only))
+        scale = np.maximum(
+            np.maximum(residuals, settled * np.sqrt(tally.count.sum()) / tolerance),
+            1e-60 * self._shared(self.spread) + 1e-120,
+        )
         prior_weight = float(np.max(np.maximum(residuals, floor) / scale)) if noiseless.all() else 1.0
         return replace(self, reducer=replace(reducer, scale=scale), noiseless=noiseless, prior_weight=prior_weight)
 

@@ -85,7 +85,8 @@ class Search:
         if standing.error <= target and not counting and doubt.blur <= self._bearable_blur(survey, target):
             if surveyor.renew_for_errors() or (yield from self._challenge(survey, too_noisy)):
                 return None
-            return ("converged", "") if standing.error <= tolerance else ("stalled", "the oracle is too noisy")
+            hidden = "" if surveyor.space.start.all() else ", or a start of 0 hides how small a parameter is"
+            return ("converged", "") if standing.error <= tolerance else ("stalled", f"the oracle is too noisy{hidden}")
         if spent:
             return "budget", f"its {method.iterations} iterations are used up"
         if self.steps >= self.optimizer.most_steps and not counting:

@@ -1,7 +1,7 @@
 """Several searches in the same rounds, until it is clear which has found the best minimum."""
 
 import numpy as np
-from scipy.stats import qmc
+import scipy
 
 from lpigd_dist.calls import Array, Calls, Replies
 from lpigd_dist.errors import OracleError
@@ -20,7 +20,7 @@ def draw_starts(setting: Setting) -> Array:
     reach = UNBOUNDED_REACH * space.sizes(space.start)
     low = np.where(np.isfinite(space.low), space.low, space.start - reach)
     high = np.where(np.isfinite(space.high), space.high, space.start + reach)
-    cube = qmc.LatinHypercube(len(space), seed=setting.method.seed).random(setting.method.starts - 1)
+    cube = scipy.stats.qmc.LatinHypercube(len(space), seed=setting.method.seed).random(setting.method.starts - 1)
     return np.array([space.start, *map(space.snapped, low + cube * (high - low))])
 
 

@@ -19,6 +19,7 @@ from lpigd_dist.solver.setting import Setting
 from lpigd_dist.solver.survey import Point, Survey, Trial, prior_loss, with_prior
 
 SETTLED_GRADIENT = 1e-9  # the change of the gradient under this relative change of theta counts as zero
+ROUNDING_MARGIN = 30.0  # and so does this many times its rounding error
 MOST_SETBACKS = 6
 MOVES = 30  # kept, to tell how flat the loss can be
 
@@ -60,6 +61,8 @@ class Surveyor:
         yield from self._fill()
         if self._lengthen_unseen():
             yield from self._fill()
+        if self._latest is not None:
+            yield from self.sampler.follow_values(self.point)
         self._compare_slopes()
         self.nodes.learn(self._known(self._latest))
         survey = self._summed()
@@ -128,7 +131,7 @@ class Surveyor:
 
     def remeasure_noise(self, suspected: bool) -> Asking[bool]:
         """When it is due, and once when `suspected`. True if it has changed so much that the slopes are renewed."""
-        if not (self.sampler.due(self.point) or (suspected and not self._suspected)):
+        if not (self.sampler.due() or (suspected and not self._suspected)):
             return False
         self._suspected, before = self._suspected or suspected, self.noise_norm
         try:
@@ -194,7 +197,8 @@ class Surveyor:
     def _rescale(self, tally: Tally) -> bool:
         """Take the residuals' scale from this tally. True if the pass that made it has to be repeated."""
         assert self.scale is not None
-        used, self.scale = self.scale, self.scale.estimated(tally, self.sampler.noise, self.nodes.weights.exact)
+        used, sampler = self.scale, self.sampler
+        self.scale = used.estimated(tally, sampler.noise, sampler.rounding_only, self.nodes.weights.exact)
         return self.scale.outdates(used, tally)
 
     def _summed(self) -> Survey:
@@ -206,15 +210,20 @@ class Surveyor:
             noise = np.sqrt(sums.tally.weight @ self.sampler.noise**2) * self._slope_noise()
             model = Quadratic(sums.gradient, sums.root, self.space.low - z, self.space.high - z, noise)
         else:
-            model = Scatter.of(sums.gradient, sums.root, self.space.held(z, sums.gradient), self._least_scatter(sums))
+            root, floor = sums.root, self._least_scatter(sums)
+            if root is not None and self.setting.method.epsilon is not None:  # the gap follows the plain norm
+                root, floor = None, np.hypot(floor, np.linalg.norm(root, axis=0))
+            model = Scatter.of(sums.gradient, root, self.space.held(z, sums.gradient), floor)
         loss = sums.loss + prior_loss(self.space, z, prior_weight)
         return Survey(z, values, slopes, weights, self.reducer, prior_weight, sums, loss, model)
 
     def _least_scatter(self, sums: Sums) -> Array:
-        least = np.zeros(len(self.space))
+        rounding = self.sampler.noise * self.sampler.rounding_only * len(self.setting.problem.x)
+        least = ROUNDING_MARGIN * rounding * np.sqrt(len(rounding)) / self.setting.method.tolerance
         if self.moves:
             move, change = self.moves[-1]
-            least = SETTLED_GRADIENT * np.abs(change) / (np.linalg.norm(move / self.space.sizes(self.point.z)) + 1e-100)
+            moved = np.linalg.norm(move / self.space.sizes(self.point.z)) + 1e-100
+            least = np.maximum(least, SETTLED_GRADIENT * np.abs(change) / moved)
         if sums.root is not None:
             return least
         # Without a covariance, the gradient is measured against the sampling error of one typical component.
