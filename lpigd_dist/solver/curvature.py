@@ -18,7 +18,7 @@ SHARP_SHIFT = 0.4  # rows cross a kink as theta moves, and each one jolts the gr
 UNSEEN_SHIFT, REMEMBERED = 2.0, 4  # the worst direction may have this many times the shift of the last few moves
 LARGEST_SHIFT = 0.35  # that is remembered
 UNKNOWN_BEND, FAR_BEND = 3.0, 0.3
-FLATTEST, STEEPEST = 0.2, 100.0  # of the true curvature over the model's
+FLATTEST, STEEPEST = 0.2, 1e4  # of the true curvature over the model's
 STALE_INFORMATION = 0.05  # the relative change of the Jacobian since it was taken, that standard errors can bear
 CONTRACTING = 0.3  # an old Jacobian serves while each step is this much shorter than the last
 
@@ -29,10 +29,11 @@ class Curvature:
         self._shifts: deque[float] = deque([0.0], maxlen=REMEMBERED)
         self.refused = False  # the oracle has failed at a step shorter than NEAR, so none is taken on trust
         self._secant: tuple[Array, Array] | None = None  # a move of the Jacobian, and what it did to the gradient
-        self._bends, self._last_step = (UNKNOWN_BEND, 0.0), np.inf
+        self._bends, self._last_step, self._corrected = (UNKNOWN_BEND, 0.0), np.inf, False
 
     def note_step(self, survey: Survey, trial: Trial) -> None:
         model, move = survey.quadratic, trial.point.z - survey.z
+        self._corrected = self.correction(model) is not None and model.distance < 1
         self._last_step = length = max(model.length(move), 1e-100)
         unforeseen = np.linalg.norm(model.surprise(move, trial.sums.gradient) @ model.whiten)
         bend = max(float(unforeseen) - survey.doubt.blur * length - 3 * survey.doubt.floor, 0.0) / length**2
@@ -88,6 +89,8 @@ class Curvature:
         """Whether the Jacobian is too old to go on with, if it may shift the answer by `allowed`."""
         distance, error = survey.model.distance, survey.doubt.error
         if distance > max(CONTRACTING * self._last_step, 2 * error, NEAR / 10):
+            return True
+        if self._corrected and self.shift > SHARP_SHIFT:  # the old Jacobian would only undo the correction
             return True
         shifted = self._trusted_shift(survey) * survey.quadratic.length(survey.z - anchor.z)
         # Renewal waits while a cheap step, or new nodes, will still move theta by more than the old Jacobian does.

@@ -24,9 +24,9 @@ WORTH_A_STEP = 0.5  # the interpolation error, as a share of the step, below whi
 LOOK_AHEAD = 0.01  # with many workers, nodes are bought for a step this much shorter than the present one
 DEEPEST = 0.1  # with few, one round cuts the error to no less than this share, since theta will move
 FAR_BLUR, NEAR_BLUR = 0.4, 0.12  # relative errors of the Jacobian that steps, and standard errors, can bear
-SHARP_REACH = 0.3  # standard errors over which the audit of a kinked oracle holds
+SHARP_REACH = 2.0  # times the tolerance: the distance over which the audit of a kinked oracle holds
 NOISE_MARGIN = 4.0  # a noisy oracle is followed to this multiple of the error that all rows would leave
-PATIENCE = 15  # steps that lower neither the loss nor the distance
+PATIENCE, MOST_CIRCLES = 15, 2  # steps that lower neither the loss nor the distance, and how often that may happen
 HESSIAN_ERROR = 0.004  # times √n standard errors: weights this good give a Hessian to about 2%
 ESCAPE = 0.1  # of the parameters' sizes
 COUNTED = ("gd", "nesterov", "sgd", "minibatch", "svrg")  # these take exactly `iterations` steps, if that is given
@@ -54,7 +54,7 @@ class Search:
         self.surveyor = Surveyor(setting, self.nodes, start, self.optimizer.extrapolates)
         self.standing: Standing | None = None
         self.hessian_weights: Weights | None = None  # the first, and so the cheapest, that are good enough for one
-        self.steps = self.best_rank = self._idle_steps = 0
+        self.steps = self.best_rank = self._idle_steps = self._circles = 0
         self._audit_z, self._audit_gradient = start, np.zeros(len(start))
         self._least_distance, self._escaped = np.inf, False
 
@@ -121,7 +121,7 @@ class Search:
             moved = model.length(survey.z - self._audit_z)
         else:
             moved = float(np.linalg.norm(np.dot(survey.sums.gradient - self._audit_gradient, model.whiten)))
-        if moved > (SHARP_REACH if survey.doubt.sharp else NEAR + survey.doubt.error):
+        if moved > (SHARP_REACH * self.setting.method.tolerance if survey.doubt.sharp else NEAR + survey.doubt.error):
             self.nodes.forget_audits()
             self._audit_z, self._audit_gradient = survey.z, survey.sums.gradient
         if not (self.optimizer.extrapolates and isinstance(model, Quadratic)):
@@ -161,6 +161,9 @@ class Search:
         if self._idle_steps <= PATIENCE and surveyor.anchor is not surveyor.point:
             surveyor.renew()
             return True
+        self._circles += self._idle_steps > PATIENCE
+        if self._circles > MOST_CIRCLES:
+            return False
         self._idle_steps, self._least_distance = 0, np.inf
         if (yield from surveyor.remeasure_noise(suspected=True)) or self.nodes.widen():
             return True
