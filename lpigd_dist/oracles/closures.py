@@ -22,6 +22,8 @@ from lpigd_dist.oracles.imports import Imports, is_own
 _CACHED = type(functools.cache(len))
 # What Python keeps in a class for its own use; some of it differs between processes.
 _CLASS_MACHINERY = {"__dict__", "__weakref__", "__module__", "__doc__", "__slotnames__", "__firstlineno__", "_abc_impl"}
+# From Python 3.14 annotations are a function, which closes over all of the above, and a cache that a look fills.
+_CLASS_MACHINERY |= {"__annotate_func__", "__annotations_cache__"}
 
 
 def digest_of(function: Callable[..., Any], imports: Imports) -> str:
