@@ -80,7 +80,7 @@ class Interpolant:
             cells = relearned(cell, nodes, values, noise * np.sqrt(scaled.shape[1]), surprise)
             self.rough |= len(cells) > 1
             audited = plot.audited and len(cells) == 1 and (surprise < FAILED_AUDIT or not len(new))
-            plots += [Plot(part, audited) for part in cells]
+            plots += [Plot(part, audited, self.sharp and len(cells) == 1) for part in cells]
         self._plots = plots
         self.patchwork = Patchwork(self.sites, tuple(plot.cell for plot in plots), np.sort(np.concatenate(exact)))
 

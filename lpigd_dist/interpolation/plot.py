@@ -9,17 +9,21 @@ from lpigd_dist.calls import Indices
 from lpigd_dist.interpolation.cell import Cell
 
 NEARLY_ALL = 0.6  # a cell that needs this share of its sites takes them all, and is exact
+SHARP_ALL = 0.3  # beside a kink every row may matter, and finding out which takes many rounds
 
 
 @dataclass
 class Plot:
     cell: Cell
     audited: bool = False
+    sharp: bool = False  # the oracle has kinks
     pending: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
 
     @property
     def nearly_all(self) -> bool:
-        return len(self.cell.nodes) + len(self.pending) >= NEARLY_ALL * len(self.cell.region)
+        return len(self.cell.nodes) + len(self.pending) >= (SHARP_ALL if self.sharp else NEARLY_ALL) * len(
+            self.cell.region
+        )
 
     def add(self, ids: Sequence[int] | Indices) -> None:
         new = {*self.pending.tolist(), *map(int, ids)}.difference(self.cell.nodes.tolist())
