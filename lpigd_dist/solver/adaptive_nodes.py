@@ -6,6 +6,7 @@ few percent of accuracy, so they have their own, coarser cells.
 """
 
 from dataclasses import replace
+from math import sqrt
 
 import numpy as np
 
@@ -21,14 +22,17 @@ from lpigd_dist.solver.reducer import Sums
 from lpigd_dist.solver.setting import Setting
 
 FEW_ROWS = 40  # no more sites than this are all nodes
-FIRST_NODES = 5
+FIRST_NODES = 5  # a parabola, and two more to see how good it is
 SAMPLED_ABOVE = 3 * KEPT_SITES  # with more sites, the search finds its way on a sample first
 UNCANCELLED, UNCANCELLED_SLOPES = 0.1, 0.5  # errors are never trusted to cancel in the sum to below this share
 ALIGNED = 0.3  # the correlation of δf with δJ, whose product does not cancel: what nodes miss, they miss in both
 MARGIN, SHARP_MARGIN = 1.6, 2.5  # a decay fitted to few nodes understates the error, and more so beside a kink
 GROWTH, WIDE_GROWTH = 0.6, 3.0  # of a cell's nodes in one round
 AUDITS = 3  # at the least
+NODES_A_SUSPECT, MOST_SUSPECTS = 12, 6  # an audit also takes the rows that pull hardest against the interpolant
 MATERIAL = 0.3  # times the tolerance: a smaller miss, against a typical residual or slope, is no reason to look closer
+LOOSEST_AUDIT = 0.2  # a looser tolerance is audited as this one, since a small miss can betray a large feature
+BEYOND_NOISE = 6.0  # a miss within this many times the oracle's noise is no miss either
 ONE = np.ones((1, 1))
 
 
@@ -38,6 +42,7 @@ class AdaptiveNodes:
         rng, measured, first = np.random.default_rng(setting.method.seed), setting.measured, _first_nodes(setting)
         self._values = Interpolant(self.sites, first, rng)
         self._slopes = None if measured is None else Interpolant(self.sites, first, rng)
+        self._interpolants = [self._values, self._slopes] if self._slopes else [self._values]
         cells = self._values.patchwork
         limit = KEPT_SITES if len(self.sites) > SAMPLED_ABOVE and not len(cells.exact) else len(self.sites)
         self.weights = AdaptiveWeights(cells, None, measured.take(self.sites.rows) if measured else None, limit)
@@ -79,73 +84,54 @@ class AdaptiveNodes:
     def doubt(self, known: Known, sums: Sums) -> Doubt:
         found: Sensitivities = sums.moments
         self._suspects, self._rank = found.suspects, max(known.whiten.shape[1], 1) if known.whiten.ndim else 1
-        least_miss = MATERIAL * min(self._setting.method.tolerance, 0.2)
-        if self._slopes is None or found.slopes is None:
-            values, slopes = self._values.stakes(known.values, known.scaled, found.values, ONE), []
-            noise = _noise_cost(found.values, ONE, np.array([known.scaled_noise**2]))
-            least_miss *= np.sqrt((self._rank if known.whiten.ndim else len(sums.gradient)) / len(self.sites.rows))
-        else:
-            values = self._values.stakes(known.values, lambda f: f[..., None], found.values, known.whiten)
-            slopes = self._slopes.stakes(known.slopes, lambda J: J @ known.whiten, found.slopes, ONE)
-            slopes = _scaled(slopes, self._check_slopes(self._slopes, known, least_miss))
-            in_slopes = known.noise**2 * np.sum((known.slope_noise @ known.whiten) ** 2)
-            noise = _noise_cost(found.values, known.whiten, known.noise**2) + _noise_cost(found.slopes, ONE, in_slopes)
-        ratios = self._values.check(known.values, known.values, known.scaled, max(least_miss, 6 * known.scaled_noise))
-        sharp = self._values.sharp or bool(self._slopes and self._slopes.sharp)
-        for interpolant in filter(None, (self._values, self._slopes) if sharp else ()):
+        values, slopes, (at_exact, floor) = self._checked_stakes(known, found)
+        sharp = any(interpolant.sharp for interpolant in self._interpolants)
+        for interpolant in self._interpolants if sharp else ():
             interpolant.sharpen()
-        margin = SHARP_MARGIN if sharp else MARGIN
-        slopes = [stake.scaled(margin) for stake in slopes]
+        values, slopes = ([s.scaled(SHARP_MARGIN if sharp else MARGIN) for s in stakes] for stakes in (values, slopes))
         blur = sum(stake.exposure * stake.mean_variance for stake in slopes) / self._rank
-        least = max(ALIGNED**2 * min(blur, 1.0) * self.weights.limit, 1.0)
-        values = [
-            stake.exposed(max(UNCANCELLED**2 * stake.sites_a_node, least)) for stake in _scaled(values, margin * ratios)
-        ]
+        aligned = max(ALIGNED**2 * min(blur, 1.0) * self.weights.limit, 1.0)
+        values = [stake.exposed(max(UNCANCELLED**2 * stake.sites_a_node, aligned)) for stake in values]
         self._stakes = values, slopes
         from_slopes = sum(stake.exposed(UNCANCELLED_SLOPES**2).cost for stake in slopes)
-        (at_exact, floor), from_values = noise, sum(stake.cost for stake in values)
-        error, floor, blur, from_slopes = np.sqrt(
-            [max(at_exact + from_slopes + from_values, floor), floor, blur, from_slopes]
-        ).tolist()
-        return Doubt(error, floor, blur, from_slopes, sharp)
+        total = max(at_exact + from_slopes + sum(stake.cost for stake in values), floor)
+        return Doubt(
+            sqrt(total), sqrt(floor), sqrt(blur), sqrt(from_slopes), sharp, self.weights.limit / len(self.sites)
+        )
 
     def refine(self, goal: float, blur: float) -> bool:
         values, slopes = self._stakes
         growth = WIDE_GROWTH if self._setting.wide else GROWTH
         price, paid = 1.0 if self._own_slopes else len(self._setting.space) + 1.0, self._values.wanted
+        for_slopes = []
         if self._slopes is not None:
             blurred = [Stake.pointwise(stake.cell, stake.exposure) for stake in slopes]
             buy(self._slopes.offers(blurred, price, paid, growth), blur**2 * self._rank)
             if self._slopes.pending and self._slopes.rough:  # the data may show a feature that no node has met
                 self._slopes.include(self._suspects[:1])
             self._values.include(self._slopes.wanted)
-        offers = self._values.offers(values, 1.0, EMPTY, growth)
-        if self._slopes is not None:
-            offers += self._slopes.offers(
-                [stake.exposed(UNCANCELLED_SLOPES**2) for stake in slopes], price, paid, growth
-            )
-        buy(offers, goal**2)
+            for_slopes = self._slopes.offers([s.exposed(UNCANCELLED_SLOPES**2) for s in slopes], price, paid, growth)
+        buy(self._values.offers(values, 1.0, EMPTY, growth) + for_slopes, goal**2)
         return self._pending
 
     def audit(self, thorough: bool) -> bool:
         if thorough and not self._searched:
             self.forget_audits()
         wider, self._searched = (len(self._suspects) // 4 if thorough else 0), self._searched or thorough
-        rough = self._values.rough or bool(self._slopes and self._slopes.rough)
-        new, self._witnesses = self._values.audit(
-            AUDITS + wider, self._suspects[: 1 + wider + min(len(self.weights.nodes) // 12, 6)], rough
-        )
+        rough = any(interpolant.rough for interpolant in self._interpolants)
+        suspects = self._suspects[: 1 + wider + min(len(self.weights.nodes) // NODES_A_SUSPECT, MOST_SUSPECTS)]
+        new, self._witnesses = self._values.audit(AUDITS + wider, suspects, rough)
         if self._slopes is not None:
             rim = self._slopes.witnesses(rough)
             if self._own_slopes:
                 self._witnesses = np.union1d(self._witnesses, rim)
             elif len(new) or len(rim):
-                known = self._values.wanted if rough else new
-                self._tested = np.setdiff1d(np.union1d(known, rim), self._slopes.wanted)
+                valued = self._values.wanted if rough else new
+                self._tested = np.setdiff1d(np.union1d(valued, rim), self._slopes.wanted)
         return self._pending or bool(len(self._witnesses) or len(self._tested))
 
     def forget_audits(self) -> None:
-        for interpolant in filter(None, (self._values, self._slopes)):
+        for interpolant in self._interpolants:
             interpolant.forget_audits()
 
     def widen(self) -> bool:
@@ -156,7 +142,23 @@ class AdaptiveNodes:
 
     @property
     def _pending(self) -> bool:
-        return any(interpolant.pending for interpolant in filter(None, (self._values, self._slopes)))
+        return any(interpolant.pending for interpolant in self._interpolants)
+
+    def _checked_stakes(self, known: Known, found: Sensitivities) -> tuple[list[Stake], list[Stake], Array]:
+        """The stakes of the values and of the slopes, raised by what audits have found, and the cost of noise."""
+        least_miss = MATERIAL * min(self._setting.method.tolerance, LOOSEST_AUDIT)
+        if self._slopes is None or found.slopes is None:
+            values, slopes = self._values.stakes(known.values, known.scaled, found.values, ONE), []
+            noise = _noise_cost(found.values, ONE, np.array([known.scaled_noise**2]))
+            least_miss *= np.sqrt((self._rank if known.whiten.ndim else len(known.noise)) / len(self.sites.rows))
+        else:
+            values = self._values.stakes(known.values, lambda f: f[..., None], found.values, known.whiten)
+            slopes = self._slopes.stakes(known.slopes, lambda J: J @ known.whiten, found.slopes, ONE)
+            slopes = _scaled(slopes, self._check_slopes(self._slopes, known, least_miss))
+            in_slopes = known.noise**2 * np.sum((known.slope_noise @ known.whiten) ** 2)
+            noise = _noise_cost(found.values, known.whiten, known.noise**2) + _noise_cost(found.slopes, ONE, in_slopes)
+        least_miss = max(least_miss, BEYOND_NOISE * known.scaled_noise)
+        return _scaled(values, self._values.check(known.values, known.values, known.scaled, least_miss)), slopes, noise
 
     def _check_slopes(self, interpolant: Interpolant, known: Known, least_miss: float) -> Array:
         if self._own_slopes:
@@ -165,7 +167,7 @@ class AdaptiveNodes:
             expected, found = Table(known.slopes.lines, known.slopes.data @ known.heading), known.changes
         typical = np.sqrt(np.mean(np.sum((expected.data * known.importance) ** 2, axis=1)))
         noise = known.scaled_noise * (1 + np.linalg.norm(known.slope_noise @ known.heading)) * (not self._own_slopes)
-        return interpolant.check(expected, found, known.scaled, max(least_miss * typical, 6 * noise))
+        return interpolant.check(expected, found, known.scaled, max(least_miss * typical, BEYOND_NOISE * noise))
 
 
 def _first_nodes(setting: Setting) -> int:

@@ -68,9 +68,13 @@ def conclude(setting: Setting, standing: Standing, nodes: Array, inverse: Invers
     if survey.reducer and survey.sums.tally:
         model = survey.quadratic
         axes = Axes.of(model.root, free, model.noise)
-        inverse = Inverse(axes.whiten, np.linalg.norm(axes.null * axes.lengths[:, None], axis=1) > INVOLVED)
+        inverse = Inverse(
+            axes.whiten,
+            np.linalg.norm(axes.null * axes.lengths[:, None], axis=1) > INVOLVED,
+        )
     if inverse is None:
         return solution
+    inverse = replace(inverse, whiten=inverse.whiten * np.sqrt(survey.doubt.share))  # from a sample's to all rows'
     scores, fitted, loss = _over_rows(setting, standing, inverse.whiten)
     plain: Array
     if survey.reducer and survey.sums.tally and fitted is not None and setting.problem.y is not None:
@@ -86,7 +90,7 @@ def conclude(setting: Setting, standing: Standing, nodes: Array, inverse: Invers
     else:
         assert survey.sums.root is not None
         scatter = survey.sums.root @ inverse.whiten
-        plain = scatter.T @ scatter
+        plain = scatter.T @ scatter / survey.doubt.share
     prior = survey.prior_weight * space.prior_root[:, None] * inverse.whiten
     known = free & ~inverse.unidentified
     covariance, robust = (

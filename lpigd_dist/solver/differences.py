@@ -12,16 +12,17 @@ from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.metric import Axes
 from lpigd_dist.solver.space import Space
 
-SHORT = 0.5  # of the accuracy sought, in standard errors: the step when noise allows it
-LEAST, SMALL, LARGE = 1e-6, 1e-4, 0.15  # of a parameter's size: the first step, the most without noise, the most ever
-DESPERATE = 0.5  # of a parameter's size: the most if noise would otherwise drown the slope
-LEGIBLE = 8.0  # the least step, in units of the noise
-ONE_SIDED = 0.005  # of a parameter's size: longer steps are central
+# Steps in standard errors:
+SHORT = 0.5  # times the accuracy sought: the step when noise allows it
+NOISE_SHARE, BIAS_SHARE = 0.15, 0.15  # of that accuracy, that noise and a one-sided difference may take
 UNEVEN = 40.0  # a solver's noise can be this much larger at some rows than where it was measured
-LEAST_CURVATURE = 0.05
-NOISE_SHARE = 0.15  # of the accuracy sought, that noise in the slopes may take
-MOST_RETREATS = 4  # for each parameter
-BIAS_SHARE = 0.15  # and that a one-sided difference may take
+LEGIBLE = 8.0  # times the noise: the least step that shows a slope at all
+LEAST_CURVATURE = 0.05  # that is assumed, since a measured one may be small by luck
+# Their limits, as shares of a parameter's size:
+LEAST, SMALL = 1e-6, 1e-4  # the first step, and the most without noise
+ONE_SIDED = 0.005  # the most for noise that is only feared; longer steps are central
+LARGE, DESPERATE = 0.15, 0.5  # the most for noise that was measured, and for noise that would drown the slope
+MOST_RETREATS = 4  # for each parameter, from points that the oracle refuses
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,8 @@ class Stencil:
             return None
         moves, factor = self.ahead - self.z, -0.3 if self.retreats >= len(self.z) else -1.0
         if np.array_equal(refused, self.z + self.heading):
-            return replace(
-                self, heading=space.snapped(self.z + factor * self.heading) - self.z, retreats=self.retreats + 1
-            )
+            heading = space.snapped(self.z + factor * self.heading) - self.z
+            return replace(self, heading=heading, retreats=self.retreats + 1)
         ahead, behind = ((side == refused).all(axis=1) for side in (self.ahead, self.behind))
         if not (ahead | behind).any():
             return None
@@ -112,13 +112,10 @@ def stencil_along_axes(
         limits = SMALL, ONE_SIDED, LARGE, DESPERATE
         return axes * np.max([np.minimum(wish, limit * room) for wish, limit in zip(wishes, limits, strict=True)], 0)
 
-    fallback = np.abs(unseen.ahead - z).max(axis=0)
-    moves = np.diag(
-        _fitting(space, z, np.where(lengths > 0, np.diag(stretched(np.diag(np.minimum(alone, 1e150)))), fallback))
-    )
-    inner = (
-        alone * max(min(needed, LEGIBLE * noise), 0.01) < 3 * sizes
-    )  # one that hardly matters would stunt every move that it is in
+    steps = np.diag(stretched(np.diag(np.minimum(alone, 1e150))))
+    moves = np.diag(_fitting(space, z, np.where(lengths > 0, steps, np.abs(unseen.ahead - z).max(axis=0))))
+    # A parameter that hardly matters would stunt every move that it is in, so it moves alone, as one near a bound does.
+    inner = alone * max(min(needed, LEGIBLE * noise), 0.01) < 3 * sizes
     while inner.sum() > 1:
         axes = Axes.of(root, inner)
         turned = stretched(np.vstack([axes.whiten.T, axes.null.T * 1e8]))
@@ -128,11 +125,8 @@ def stencil_along_axes(
             break
         inner &= ~cramped
     long = np.abs(moves / sizes)[lengths > 0].max(initial=0.0) > 1.01 * ONE_SIDED and needed > SHORT * accuracy
-    bias = (
-        np.clip(curvature, LEAST_CURVATURE, 1.0)
-        * min(np.linalg.norm(moves @ root.T, axis=1).max(), UNEVEN * needed)
-        / 2
-    )
+    longest = min(np.linalg.norm(moves @ root.T, axis=1).max(), UNEVEN * needed)
+    bias = np.clip(curvature, LEAST_CURVATURE, 1.0) * longest / 2
     return Stencil.of(space, z, moves, bool(long or bias > BIAS_SHARE * accuracy))
 
 

@@ -87,7 +87,7 @@ class Solver:
     def _iteration(self, standing: Standing) -> Iteration:
         survey = standing.survey
         loss = survey.reducer.mean_loss(survey.sums.tally) if survey.reducer and survey.sums.tally else None
-        error = float(np.hypot(survey.doubt.error, survey.model.distance))
+        error = survey.over_all_rows(np.hypot(survey.doubt.error, survey.model.distance))
         return Iteration(self._setting.space.theta(survey.z), loss, error, len(survey.weights.nodes))
 
     def _unless_no_minimum(self, search: Search, ending: Ending) -> Ending:

@@ -50,6 +50,7 @@ class Doubt:
     blur: float = 0.0  # the root mean square of the whitened Jacobian's relative error
     from_slopes: float = 0.0  # the part that makes the gradient disagree with the loss
     sharp: bool = False  # the oracle has a kink or a jump
+    share: float = 1.0  # of the sites that were summed; the standard errors above are that sample's
 
 
 NO_DOUBT = Doubt(0.0)

@@ -25,6 +25,7 @@ LOOK_AHEAD = 0.01  # with many workers, nodes are bought for a step this much sh
 DEEPEST = 0.1  # with few, one round cuts the error to no less than this share, since theta will move
 FAR_BLUR, NEAR_BLUR = 0.4, 0.12  # relative errors of the Jacobian that steps, and standard errors, can bear
 SHARP_REACH = 2.0  # times the tolerance: the distance over which the audit of a kinked oracle holds
+COARSEST_DIFFERENCES = 0.3  # standard errors: what differences aim at, however far the answer is
 NOISE_MARGIN = 4.0  # a noisy oracle is followed to this multiple of the error that all rows would leave
 PATIENCE, MOST_CIRCLES = 15, 2  # steps that lower neither the loss nor the distance, and how often that may happen
 HESSIAN_ERROR = 0.004  # times √n standard errors: weights this good give a Hessian to about 2%
@@ -61,75 +62,91 @@ class Search:
     def run(self) -> Run:
         """Yields rounds of calls, and the standing after each survey."""
         while True:
-            self.standing = self._stand((yield from self.surveyor.look()))
-            if self.standing.error > HESSIAN_ERROR * np.sqrt(len(self.setting.problem.x)) * (
-                4 if self.hessian_weights else 1
-            ):
-                self.hessian_weights = None
-            else:
-                self.hessian_weights = self.hessian_weights or self.standing.survey.weights
+            survey = yield from self.surveyor.look()
+            self._age_audits(survey)
+            self.standing = self._stand(survey)
+            self._keep_for_hessian(self.standing)
             yield self.standing
             if ending := (yield from self._advance(self.standing)):
                 return ending
 
     def _advance(self, standing: Standing) -> Asking[Ending | None]:
-        surveyor, survey, method = self.surveyor, standing.survey, self.setting.method
-        tolerance, doubt, distance = goal.tolerance(surveyor), survey.doubt, survey.model.distance
+        """End, or change the nodes, the slopes or theta for the next survey."""
+        survey, method, tolerance = standing.survey, self.setting.method, goal.tolerance(self.surveyor)
+        doubt, distance = survey.doubt, survey.model.distance
         too_noisy = doubt.floor > INTERPOLATION_SHARE * SAFETY * tolerance
         target = max(NOISE_MARGIN * doubt.floor, tolerance) if too_noisy else SAFETY * tolerance
-        surveyor.accuracy = max(tolerance, min(max(distance / 100, doubt.floor), 0.3))
-        spent = method.iterations is not None and self.steps >= method.iterations
-        counting = method.iterations is not None and method.optimizer in COUNTED and not spent
+        self.surveyor.accuracy = max(tolerance, min(max(distance / 100, doubt.floor), COARSEST_DIFFERENCES))
         if max(distance, doubt.error) < np.sqrt(len(survey.z)) + target and self.nodes.widen():
             return None
-        if standing.error <= target and not counting and doubt.blur <= self._bearable_blur(survey, target):
-            if surveyor.renew_for_errors() or (yield from self._challenge(survey, too_noisy)):
+        if standing.error <= target and not self._counting and doubt.blur <= self._bearable_blur(survey, target):
+            if self.surveyor.renew_for_errors() or (yield from self._challenge(survey, too_noisy)):
                 return None
-            hidden = "" if surveyor.space.start.all() else ", or a start of 0 hides how small a parameter is"
+            hidden = "" if self.setting.space.start.all() else ", or a start of 0 hides how small a parameter is"
             return ("converged", "") if standing.error <= tolerance else ("stalled", f"the oracle is too noisy{hidden}")
-        if spent:
+        if method.iterations is not None and self.steps >= method.iterations:
             return "budget", f"its {method.iterations} iterations are used up"
-        if self.steps >= self.optimizer.most_steps and not counting:
+        if self.steps >= self.optimizer.most_steps and not self._counting:
             return "stalled", f"{self.steps} steps were not enough"
-        coarse = doubt.error > max(
-            INTERPOLATION_SHARE * target / self.surveyor.curvature.leverage, WORTH_A_STEP * distance
-        )
-        coarse |= doubt.blur > self._bearable_blur(survey, target)
+        obstacle = yield from self._improve(survey, target)
+        if obstacle is None or (standing.error <= tolerance and self.nodes.audit(False)):
+            return None
+        return ("converged", "") if standing.error <= tolerance else ("stalled", obstacle)
+
+    def _improve(self, survey: Survey, target: float) -> Asking[str | None]:
+        """Refine, renew the slopes or step, whichever is due. Returns what stands in the way if none can help."""
+        surveyor, doubt, distance, wide = self.surveyor, survey.doubt, survey.model.distance, self.setting.wide
+        bearable = max(INTERPOLATION_SHARE * target / surveyor.curvature.leverage, WORTH_A_STEP * distance)
+        coarse = doubt.error > bearable or doubt.blur > self._bearable_blur(survey, target)
         if coarse and doubt.from_slopes > doubt.error / 2 and (yield from surveyor.remeasure_noise(suspected=False)):
             return None
-        refined = (coarse or self.setting.wide) and self._refine(survey, target)
+        refined = (coarse or wide) and self._refine(survey, target)
         # Many workers can take a doubtful step in the same round as the new nodes.
-        hopeful = self.setting.wide and distance > max(doubt.error / 2, target / 2) and doubt.blur < FAR_BLUR
+        hopeful = wide and distance > max(doubt.error, target) / 2 and doubt.blur < FAR_BLUR
         if surveyor.renew_for_steps(STALE_SHARE * target) or (coarse and refined and not hopeful):
             return None
+        counting = self._counting
         if coarse and not refined and not counting and distance < max(doubt.error / 10, target / 3):
-            if standing.error > tolerance:
-                return "stalled", "these nodes are too coarse"
-            return None if self.nodes.audit(False) else ("converged", "")
+            return "these nodes are too coarse"
         trial = yield from self.optimizer.step(surveyor)
         if trial is not None:
             self._take(survey, trial)
         elif counting:
             self.steps += 1
-        if (trial is None or self._idle_steps > PATIENCE) and not counting and not (yield from self._recover(survey)):
-            return ("converged", "") if standing.error <= tolerance else ("stalled", "no step improves the fit")
-        return None
+        stuck = (trial is None or self._idle_steps > PATIENCE) and not counting
+        return "no step improves the fit" if stuck and not (yield from self._recover(survey)) else None
+
+    @property
+    def _counting(self) -> bool:
+        """Whether steps remain of a fixed number, which are taken whatever the error."""
+        method = self.setting.method
+        return method.optimizer in COUNTED and self.steps < (method.iterations or 0)
 
     def _stand(self, survey: Survey) -> Standing:
-        model, space = survey.model, self.setting.space
+        model, space, curvature = survey.model, self.setting.space, self.surveyor.curvature
+        z, left = survey.z, model.distance
+        if self.optimizer.extrapolates and isinstance(model, Quadratic):
+            self.best_rank = max(self.best_rank, model.axes.whiten.shape[1])
+            move, left = curvature.last_step(survey, self.surveyor.anchor)
+            z = np.select([move <= model.low, move >= model.high], [space.low, space.high], z + move)
+        return Standing(survey, z, survey.over_all_rows(np.hypot(survey.doubt.error * curvature.leverage, left)))
+
+    def _age_audits(self, survey: Survey) -> None:
+        model, doubt = survey.model, survey.doubt
         if isinstance(model, Quadratic):
             moved = model.length(survey.z - self._audit_z)
         else:
             moved = float(np.linalg.norm(np.dot(survey.sums.gradient - self._audit_gradient, model.whiten)))
-        if moved > (SHARP_REACH * self.setting.method.tolerance if survey.doubt.sharp else NEAR + survey.doubt.error):
+        if moved > (SHARP_REACH * self.setting.method.tolerance if doubt.sharp else NEAR + doubt.error):
             self.nodes.forget_audits()
             self._audit_z, self._audit_gradient = survey.z, survey.sums.gradient
-        if not (self.optimizer.extrapolates and isinstance(model, Quadratic)):
-            return Standing(survey, survey.z, float(np.hypot(survey.doubt.error, model.distance)))
-        self.best_rank = max(self.best_rank, model.axes.whiten.shape[1])
-        move, left = self.surveyor.curvature.last_step(survey, self.surveyor.anchor)
-        z = np.select([move <= model.low, move >= model.high], [space.low, space.high], survey.z + move)
-        return Standing(survey, z, float(np.hypot(survey.doubt.error * self.surveyor.curvature.leverage, left)))
+
+    def _keep_for_hessian(self, standing: Standing) -> None:
+        enough = HESSIAN_ERROR * np.sqrt(len(self.setting.problem.x))
+        if standing.error > 4 * enough or standing.survey.doubt.share < 1:
+            self.hessian_weights = None
+        elif standing.error <= enough and self.hessian_weights is None:
+            self.hessian_weights = standing.survey.weights
 
     def _bearable_blur(self, survey: Survey, target: float) -> float:
         return NEAR_BLUR if survey.model.distance < max(1.0, target) else FAR_BLUR
@@ -174,9 +191,9 @@ class Search:
         """Test an answer that seems good. True if there is more to look at."""
         surveyor = self.surveyor
         null = survey.model.axes.null if isinstance(survey.model, Quadratic) else np.zeros((0, 0))
-        if self.nodes.audit(thorough=bool(null.size)) or (
-            too_noisy and (yield from surveyor.remeasure_noise(suspected=True))
-        ):
+        if self.nodes.audit(thorough=bool(null.size)):
+            return True
+        if too_noisy and (yield from surveyor.remeasure_noise(suspected=True)):
             return True
         if self._escaped or not null.size:
             return False

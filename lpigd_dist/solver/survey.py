@@ -46,6 +46,11 @@ class Survey:
     model: Quadratic | Scatter
     doubt: Doubt = NO_DOUBT
 
+    def over_all_rows(self, distance: float) -> float:
+        """A distance from the optimum of the rows that were summed, as one from the optimum over all rows."""
+        share = self.doubt.share
+        return float(np.sqrt((distance**2 + len(self.z) * (1 - share)) / share))
+
     @property
     def quadratic(self) -> Quadratic:
         assert isinstance(self.model, Quadratic)
