@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import scipy
@@ -63,7 +64,7 @@ class Region:
         rounded = _rounded(u)[SAMPLE:]
         far = np.argpartition(np.einsum("ij,ij->i", rounded, rounded), -OUTERMOST)[-OUTERMOST:]
         directions = np.random.default_rng(0).normal(size=(RIM_DIRECTIONS, rounded.shape[1]))
-        reaches = [*u[SAMPLE:].T, *(() if u.shape[1] == 1 else (rounded @ direction for direction in directions))]
+        reaches = chain(u[SAMPLE:].T, (rounded @ direction for direction in directions))
         rim = [end for reach in reaches for end in (reach.argmin(), reach.argmax())]
         return self.members[np.r_[:SAMPLE, SAMPLE + np.union1d(far, rim)]]
 

@@ -211,8 +211,8 @@ class Surveyor:
             model = Quadratic(sums.gradient, sums.root, self.space.low - z, self.space.high - z, noise)
         else:
             root, floor = sums.root, self._least_scatter(sums)
-            if root is not None and self.setting.method.epsilon is not None:  # the gap follows the plain norm
-                root, floor = None, np.hypot(floor, np.linalg.norm(root, axis=0))
+            if sums.root is not None and self.setting.method.epsilon is not None:  # the gap follows the plain norm
+                root, floor = None, np.hypot(floor, np.linalg.norm(sums.root, axis=0))
             model = Scatter.of(sums.gradient, root, self.space.held(z, sums.gradient), floor)
         loss = sums.loss + prior_loss(self.space, z, prior_weight)
         return Survey(z, values, slopes, weights, self.reducer, prior_weight, sums, loss, model)
