@@ -176,7 +176,7 @@ def _first_nodes(setting: Setting) -> int:
         return len(sites)
     first = FIRST_NODES
     if setting.measured:  # more numbers than parameters
-        numbers = setting.measured.y.shape[1] * int(sites.line_start[-1]) // len(sites)
+        numbers = setting.measured.y.shape[1] * int(sites.line_start[-1]) // len(sites) * int(sites.family.max() + 1)
         first = max(first, -(-(len(setting.space) + 2) // numbers))
     return 2 * max(first, len(sites.continuous) + 3) if setting.wide else first
 

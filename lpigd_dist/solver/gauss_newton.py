@@ -8,7 +8,7 @@ Jacobian.
 import numpy as np
 import scipy
 
-from lpigd_dist.calls import Array
+from lpigd_dist.calls import Array, Mask
 from lpigd_dist.errors import JobError
 from lpigd_dist.solver.caller import Asking
 from lpigd_dist.solver.curvature import NEAR
@@ -22,6 +22,7 @@ POOR, GOOD = 0.25, 0.7  # shares of the predicted decrease at which the region s
 ENOUGH = 1e-3  # the share at which a step is taken
 LARGEST_CORRECTION = 0.5  # of the step
 MISMATCH = 0.5  # standard errors by which the interpolated loss's minimum may differ from the gradient's zero
+OVERSTEP = 1.3  # of the radius, that bounds may make of a step
 TRIES = 14
 
 
@@ -99,9 +100,17 @@ class GaussNewton:
         )
 
     def _damping(self, model: Quadratic, sizes: Array) -> Array:
+        """What keeps the step within the region, as the diagonal of a root."""
         if np.linalg.norm(model.newton / sizes) <= self._radius:
             return np.zeros(len(sizes))
-        free = ~(((model.low == 0) & (model.gradient > 0)) | ((model.high == 0) & (model.gradient < 0)))
+        pressed = ((model.low == 0) & (model.gradient > 0)) | ((model.high == 0) & (model.gradient < 0))
+        damping = self._damping_without_bounds(model, sizes, ~pressed)
+        # A parameter that the gradient presses against its bound may still be drawn off it by the others.
+        if np.linalg.norm(model.minimum(model.gradient, damping) / sizes) > OVERSTEP * self._radius:
+            return self._damping_without_bounds(model, sizes, np.ones(len(sizes), bool))
+        return damping
+
+    def _damping_without_bounds(self, model: Quadratic, sizes: Array, free: Mask) -> Array:
         _, singular, vt = np.linalg.svd((model.axes.root * sizes)[:, free], full_matrices=False)
         pulls = vt @ (model.gradient * sizes)[free]
 
@@ -109,9 +118,7 @@ class GaussNewton:
             return float(np.linalg.norm(pulls / (singular**2 + np.exp(log_damping))) - self._radius)
 
         most = np.log(np.linalg.norm(pulls) / self._radius + 1e-300) + 1
+        least = most - 80  # lost in the rounding of any curvature
         return (
-            np.exp(
-                (scipy.optimize.brentq(excess, most - 80, most, xtol=1e-3) if excess(most - 80) > 0 else most - 80) / 2
-            )
-            / sizes
+            np.exp((scipy.optimize.brentq(excess, least, most, xtol=1e-3) if excess(least) > 0 else least) / 2) / sizes
         )
