@@ -50,7 +50,9 @@ class GridNodes:
         return Assessor((KeptWeights if self._setting.measured else CollapsedWeights)(self._setting, self._layout))
 
     def wanted(self) -> tuple[Indices, Indices]:
-        valued, sloped = (np.union1d(rows, self._assessor.weights.nodes) for rows in self._assessor.wanted())
+        # Until a new grid is learnt, a trial step and a renewed Jacobian are still judged on the old one.
+        nodes = np.union1d(self._assessor.weights.nodes, self.weights.nodes)
+        valued, sloped = (np.union1d(rows, nodes) for rows in self._assessor.wanted())
         return valued, sloped if self._setting.measured else EMPTY
 
     def weights_for(self, known: Known) -> Weights:

@@ -202,3 +202,18 @@ def test_algorithm_1_converges_on_the_skin_data_with_nothing_given(shared_jobs, 
     result = lpigd.run(job, nodes="grid", optimizer="gd", on=on, workers=2)
     assert result.status == "converged"
     assert distance(result, lpigd.run(job, tolerance=0.02, on="inline")) < 0.25
+
+
+@pytest.mark.parametrize("optimizer", ["gauss-newton", "lbfgs"])
+def test_many_workers_can_step_in_the_round_in_which_the_grid_grows(optimizer):
+    def fading(x, theta):
+        return theta[0] * np.exp(-theta[1] * x[:, 0] * (1 + 0.2 * x[:, 1])) + theta[2]
+
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 2, (1500, 2))
+    y = fading(x, [2, 1, 0.5]) + rng.normal(0, 0.05, len(x))
+    options = GRID | {"optimizer": optimizer, "loss": "huber"}
+    few, many = (lpigd.fit(fading, x, y, [1, 0.5, 0.3], workers=workers, **options) for workers in (2, 32))
+    assert many.status == "converged"
+    assert np.abs((many.theta - few.theta) / list(few.stderr.values())).max() < 0.2
+    assert many.rounds < few.rounds + 5
