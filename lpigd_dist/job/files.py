@@ -27,12 +27,22 @@ def read_parquet(path: Path, wanted: Wanted, dialect: Dialect) -> Iterator[Block
         raise JobError(f"{path} is a folder with no .parquet files. Name a data file, or a folder of Parquet files.")
     rows = 0
     for file in files:
-        frame = pl.scan_parquet(file, glob=False, hive_partitioning=path.is_dir())
-        header = frame.collect_schema().names()
-        positions = locate(wanted, header, str(file))
-        cells = frame.select(pl.nth(position).alias(str(position)) for position in positions.values()).collect()
+        with file.open("rb") as opened:
+            source = _part_path(file) if path.is_dir() else opened
+            frame = pl.scan_parquet(source, glob=False, hive_partitioning=path.is_dir())
+            positions = locate(wanted, frame.collect_schema().names(), str(file))
+            cells = frame.select(pl.nth(position).alias(str(position)) for position in positions.values()).collect()
         yield Block(dict(zip(positions, cells, strict=True)), rows + 1 + np.arange(len(cells)))
         rows += len(cells)
+
+
+def _part_path(file: Path) -> Path:
+    """Polars reads the subfolders' columns from a part's path, and takes only a path in UTF-8."""
+    try:
+        str(file).encode()
+    except UnicodeEncodeError:
+        raise JobError(f"The path {file} is not UTF-8, as those in a Parquet folder must be. Rename it.") from None
+    return file
 
 
 def _is_part(file: Path) -> bool:
@@ -41,7 +51,7 @@ def _is_part(file: Path) -> bool:
 
 
 def read_workbook(path: Path, wanted: Wanted, dialect: Dialect) -> Iterator[Block]:
-    book = fastexcel.read_excel(path)
+    book = fastexcel.read_excel(path.read_bytes())  # it takes only a path in UTF-8
     if dialect.sheet and dialect.sheet not in book.sheet_names:
         others = suggestion(dialect.sheet, book.sheet_names, "Its sheets are")
         raise JobError(f"{path} has no sheet {dialect.sheet!r}. {others}")

@@ -1,4 +1,6 @@
 import gzip
+import os
+import sys
 from datetime import date
 
 import numpy as np
@@ -9,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lpigd_dist import JobError
+from lpigd_dist.api import load
 from lpigd_dist.job import delimited
 from lpigd_dist.job.header import Wanted
 from lpigd_dist.job.schema import Dialect
@@ -156,6 +159,21 @@ def write_workbook(path, **sheets):
             sheet = book.add_worksheet(name)
             for index, row in enumerate(rows):
                 sheet.write_row(index, 1, row)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_path_that_is_not_utf8_is_read_or_named_as_the_cause(load_job, tmp_path):
+    frame = pl.DataFrame({"x": [1], "y": [2]})
+    (tmp_path / "parts").mkdir()
+    frame.write_parquet(tmp_path / "parts" / "0.parquet")
+    write_workbook(tmp_path / "data.xlsx", run=[["x", "y"], [1, 2]])
+    (link := tmp_path / os.fsdecode(b"caf\xe9")).symlink_to(tmp_path)
+    for file in ("parts/0.parquet", "data.xlsx"):
+        load_job(None, file=file)
+        assert rows_of(load(link / "job.toml")) == [[1, 2]]
+    load_job(None, file="parts")
+    with pytest.raises(JobError, match="is not UTF-8"):
+        load(link / "job.toml")
 
 
 def test_a_workbook_keeps_every_digit_and_its_row_numbers(load_job, tmp_path):
