@@ -63,6 +63,7 @@ class Result:
     failed_calls: int
     seconds: float
     columns: dict[str, Any] = field(default_factory=dict)  # the [data] keys that turn rows into calls
+    fixed: list[str] = field(default_factory=list)
     history: tuple[Step, ...] = field(default=(), kw_only=True)
     fitted: Array | None = field(default=None, kw_only=True)  # (rows, outputs)
 

@@ -75,6 +75,7 @@ class Standing:
             failed_calls=self.failed_calls,
             seconds=round(self.seconds, 3),
             columns=self.job.columns,
+            fixed=[parameter.name for parameter in self.job.problem.parameters if parameter.fixed],
             history=tuple(self.history),
             fitted=solution.fitted,
         )

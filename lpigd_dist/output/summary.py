@@ -65,6 +65,7 @@ def parameter_table(result: "Result") -> Table:
     if robust_ratio(result) > MUCH_LARGER:
         columns = {"stderr_robust": result.stderr_robust} | columns
     remarks = dict.fromkeys(result.at_bound, "at a bound") | dict.fromkeys(result.unidentified, "unidentified")
+    remarks |= dict.fromkeys(result.fixed, "fixed")
     lines = [
         (name, *rounded(value, *(errors.get(name) for errors in columns.values())), remarks.get(name, ""))
         for name, value in list(result.parameters.items())[:MOST_PARAMETERS]

@@ -15,12 +15,12 @@ from lpigd_dist.workers.scheduler import Span
 def finished():
     """Makes the standing and the solution of a made-up fit; keywords replace fields of the solution."""
 
-    def make(rows=200, inputs=("u", "v"), outputs=("y",), names=("a", "b"), name="plane", **fields):
+    def make(rows=200, inputs=("u", "v"), outputs=("y",), names=("a", "b"), name="plane", fixed=(), **fields):
         random = np.random.default_rng(0)
         x = random.random((rows, len(inputs)))
         fitted = np.tile(x.sum(axis=1, keepdims=True), len(outputs))
         y = fitted + 0.1 * random.normal(size=fitted.shape)
-        problem = Problem(x, tuple(Parameter(each, 0.0) for each in names), inputs, outputs, y)
+        problem = Problem(x, tuple(Parameter(each, 0.0, fixed=each in fixed) for each in names), inputs, outputs, y)
         oracle = python_oracle(np.dot, Signature("simulator", inputs, outputs, names))
         standing, ones = Standing(Job(name, problem, Method(), oracle)), np.ones(len(names))
         for error in (30.0, 2.0, 0.05):

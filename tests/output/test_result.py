@@ -10,7 +10,7 @@ from lpigd_dist.output.result import Result
 
 FIELDS = (
     "format status message parameters stderr covariance at_bound stderr_robust unidentified rmse warnings "
-    "loss error_estimate rows nodes rounds oracle_calls replayed_calls failed_calls seconds columns"
+    "loss error_estimate rows nodes rounds oracle_calls replayed_calls failed_calls seconds columns fixed"
 )
 
 

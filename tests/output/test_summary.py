@@ -47,6 +47,12 @@ def test_the_verdict_comes_first_and_doubts_are_named(result_of):
     assert text.endswith("warning: take care")
 
 
+def test_a_fixed_parameter_is_marked(result_of):
+    lines = [line.split() for line in summary(result_of(fixed=("b",), stderr=np.array([0.02, np.nan]))).splitlines()]
+    assert ["a", "1.235", "0.020"] in lines
+    assert ["b", "1.23456", "-", "fixed"] in lines
+
+
 def test_names_cannot_steer_a_terminal_and_many_do_not_flood_it(result_of):
     text = summary(result_of(names=("\x1b[2J[red]", *map(str, range(199)))))
     assert "\\x1b[2J[red]" in text
