@@ -191,6 +191,14 @@ def test_a_journal_that_cannot_be_used_is_refused_and_left_alone(tmp_path, state
     assert journal.read_bytes() == before
 
 
+def test_a_journal_with_garbled_text_is_called_damaged(tmp_path):
+    run(Model(), tmp_path, at(1))
+    with closing(sqlite3.connect(tmp_path / "journal.sqlite")) as database, database:
+        database.execute("UPDATE batches SET failures = CAST(x'ff' AS TEXT)")
+    with pytest.raises(JobError, match=r"damaged.*--fresh"):
+        run(Model(), tmp_path, at(1))
+
+
 def test_an_output_folder_that_is_a_file_is_bad_input(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(JobError, match="output folder"):

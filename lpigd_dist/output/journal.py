@@ -131,9 +131,10 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def _explain(path: Path, error: sqlite3.DatabaseError) -> JobError | WorkerError:
-    if error.sqlite_errorname.startswith("SQLITE_BUSY"):
+    name = getattr(error, "sqlite_errorname", "")  # Python's own errors have none, as for text that is not UTF-8
+    if name.startswith("SQLITE_BUSY"):
         return JobError(f"Another program has locked {path}. Close it, and run again.")
-    if isinstance(error, sqlite3.OperationalError):
+    if name and isinstance(error, sqlite3.OperationalError):
         return cannot_write(path, error)
     return JobError(f"{path} is damaged or is not a journal ({error}). Run with --fresh to set it aside.")
 
