@@ -27,6 +27,7 @@ class Curvature:
     def __init__(self) -> None:
         self.shift = 0.0  # as last measured
         self._shifts: deque[float] = deque([0.0], maxlen=REMEMBERED)
+        self._kinked = False  # that move was short, and the oracle has kinks
         self.refused = False  # the oracle has failed at a step shorter than NEAR, so none is taken on trust
         self._secant: tuple[Array, Array] | None = None  # a move of the Jacobian, and what it did to the gradient
         self._bends, self._last_step, self._corrected = (UNKNOWN_BEND, 0.0), np.inf, False
@@ -48,7 +49,7 @@ class Curvature:
         if survey.doubt.sharp and length < 1 and SHARP_SHIFT < self.shift / 2 > shift:
             self.shift /= 2
         else:
-            self._secant, self.shift = (move, change), shift
+            self._secant, self.shift, self._kinked = (move, change), shift, survey.doubt.sharp and length < 1
         # While theta is still on its way, the bend acts on the residuals that the next step will remove.
         lasting = shift - 2 * self._bends[0] * max(survey.model.distance, length)
         self._shifts.append(min(lasting, LARGEST_SHIFT) if length < 3 * NEAR else 0.0)
@@ -62,7 +63,11 @@ class Curvature:
         if not 0 < length < NEAR:
             return None
         move, change = move / length, change / length
-        extra = np.outer(change, move) + np.outer(move, change) - (move @ change) * np.outer(move, move)
+        along = float(move @ change)
+        if self._kinked:  # a kink only ever steepens the loss, across itself
+            extra = np.outer(change, change) / max(along, float(np.linalg.norm(change)) / 10, 1e-100) * (along > 0)
+        else:
+            extra = np.outer(change, move) + np.outer(move, change) - along * np.outer(move, move)
         values, vectors = np.linalg.eigh(np.eye(len(move)) + extra)
         return np.sqrt(np.clip(values, FLATTEST, STEEPEST))[:, None] * vectors.T
 
