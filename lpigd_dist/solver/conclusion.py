@@ -143,9 +143,10 @@ def _warnings(setting: Setting, solution: Solution, noiseless: bool) -> tuple[st
         ratio = np.nan_to_num(solution.stderr_robust / solution.stderr, posinf=0.0).max()
     if ratio > UNDERSTATED and not noiseless:
         together = "neighbouring rows" if setting.problem.group is None else "the rows of a group"
+        unless = ", unless the file is merely sorted by its outcomes" if setting.problem.group is None else ""
         warnings.append(
             f"The residuals are of unequal size or go together in {together}, so the plain standard errors are up to "
-            f"{ratio:.1f} times too small. Use stderr_robust."
+            f"{ratio:.1f} times too small. Use stderr_robust{unless}."
         )
     return tuple(warnings)
 
