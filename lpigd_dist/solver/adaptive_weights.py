@@ -11,7 +11,7 @@ from lpigd_dist.interpolation.patchwork import Moments, Patchwork, shard_spans
 from lpigd_dist.interpolation.regression import upper_root
 from lpigd_dist.interpolation.sites import Sites
 from lpigd_dist.interpolation.table import Table
-from lpigd_dist.solver.nodes import MOST_COVARIED
+from lpigd_dist.solver.nodes import has_covariance
 from lpigd_dist.solver.reducer import Measured, Reducer, Sums
 
 SUSPECTS = 64  # sites with the largest pull, kept for audits
@@ -106,7 +106,7 @@ class AdaptiveWeights:
 
     def _reduce_gradients(self, values: Table) -> Sums:
         root, p = None, values.data.shape[1]
-        if p <= MOST_COVARIED and p < len(self.sites.rows):
+        if has_covariance(p, len(self.sites.rows)):
             terms, roots = self.value_cells.coefficients(values), []
             for start, stop, _, line in self._spans(self.limit):
                 gradients = self.value_cells.shard(start, stop).interpolate(terms, values)

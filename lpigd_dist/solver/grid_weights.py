@@ -15,7 +15,7 @@ from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.regression import upper_root
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.grid_layout import Block, Layout
-from lpigd_dist.solver.nodes import MOST_COVARIED
+from lpigd_dist.solver.nodes import has_covariance
 from lpigd_dist.solver.reducer import Measured, Reducer, Sums
 from lpigd_dist.solver.setting import Setting
 
@@ -77,7 +77,7 @@ class CollapsedWeights(GridWeights):
 
     def reduce(self, values: Table, slopes: Table, reducer: Reducer | None) -> Sums:
         gradient = self.gradient(values)
-        covaried = len(gradient) <= MOST_COVARIED and len(gradient) < len(self.layout.own.rows)
+        covaried = has_covariance(len(gradient), len(self.layout.own.rows))
         return Sums(gradient, self._root(values) if covaried else None, None, Pass(gradient, None))
 
     def rival_gradient(self, values: Table, slopes: Table, reducer: Reducer | None) -> Array:

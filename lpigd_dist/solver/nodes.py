@@ -14,6 +14,11 @@ from lpigd_dist.solver.reducer import Reducer, Sums
 MOST_COVARIED = 200  # a gradient oracle with more parameters gets no p × p matrix, and so no covariance
 
 
+def has_covariance(parameters: int, rows: int) -> bool:
+    """Whether a gradient oracle's rows are summed into a p × p matrix."""
+    return parameters <= MOST_COVARIED and parameters < rows
+
+
 @dataclass(frozen=True)
 class Known:
     """The oracle's answers at nodes, and how to weigh an error in them. A gradient oracle has q = p and no slopes."""
