@@ -14,9 +14,19 @@ LEAST_TOLERANCE, MOST_TOLERANCE = 1e-9, 1e3
 
 Jobs = Annotated[
     Path | None,
-    typer.Argument(metavar="[JOBS_DIR]", help="A folder of job folders. Without one, the built-in generated set."),
+    typer.Argument(
+        metavar="[JOBS_DIR]",
+        help="A folder of job folders. Without one, built-in generated problems that the solver was not tuned on.",
+    ),
 ]
-Problems = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these; repeat it or use commas.")]
+Problems = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME",
+        help="Only these; repeat it or use commas. Without a folder it also takes the generated problems "
+        "that the solver was tuned on, and 'tuning' for all of those.",
+    ),
+]
 Tolerance = Annotated[float, typer.Option(min=LEAST_TOLERANCE, max=MOST_TOLERANCE, help="In standard errors.")]
 Width = Annotated[int, typer.Option(min=1, help="The workers that the solver plans for. No process is started.")]
 
@@ -86,7 +96,9 @@ def honesty(
 
 def nist(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="NIST's nonlinear regression files, *.dat.")],
-    problem: Problems = None,
+    problem: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only these; repeat it or use commas.")
+    ] = None,
     tolerance: Tolerance = 1e-5,
     width: Width = 2,
     out: Out = DEFAULT_OUT,

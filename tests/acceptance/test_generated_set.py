@@ -1,13 +1,13 @@
 import pytest
 
 from lpigd_dist.bench.calls.compare import Contest
-from lpigd_dist.bench.calls.generated import GENERATED, generate
+from lpigd_dist.bench.calls.generated import TUNING, generate
 from lpigd_dist.bench.calls.judge import find_optimum
 from tests.acceptance.reference import PROMISE
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", GENERATED)
+@pytest.mark.parametrize("name", TUNING)
 def test_a_generated_problem_converges_and_never_costs_much_more_than_scipy(name):
     case = generate(name)
     ours, scipy = Contest(case, find_optimum(case), tolerance=0.1, width=2).run(["default", "scipy"])

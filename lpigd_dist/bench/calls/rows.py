@@ -12,9 +12,10 @@ from functools import partial
 import numpy as np
 
 from lpigd_dist.bench.calls.baseline import StandIn
+from lpigd_dist.bench.calls.builders import simulator_case
 from lpigd_dist.bench.calls.case import Case, Counter, solve
-from lpigd_dist.bench.calls.generated import RESPONSE_SPANS, response, simulator_case
 from lpigd_dist.bench.calls.judge import central_differences, first_steps
+from lpigd_dist.bench.calls.tuning_set import RESPONSE_SPANS, response
 from lpigd_dist.calls import Array
 from lpigd_dist.solver.problem import Method, Parameter, Problem
 

@@ -1,4 +1,4 @@
-"""The problems of one benchmark run: a folder's jobs, or the generated set."""
+"""The problems of one benchmark run: a folder's jobs, or generated ones."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ import numpy as np
 
 from lpigd_dist import api
 from lpigd_dist.bench.calls.case import Block, Case
-from lpigd_dist.bench.calls.generated import GENERATED, generate
+from lpigd_dist.bench.calls.generated import GENERATED, HELD_OUT, TUNING, generate
 from lpigd_dist.calls import Array, Calls
 from lpigd_dist.errors import JobError, OracleError
 from lpigd_dist.job.job import Job
@@ -33,7 +33,7 @@ def choose(wanted: Sequence[str] | None, known: Sequence[str], what: str) -> lis
 def problems(folder: Path | None, wanted: Sequence[str] | None) -> Iterator[Draw]:
     """Each problem in turn. A job's oracle is open until the next one is asked for; seed 0 gives its own rows."""
     if folder is None:
-        yield from (partial(generate, name) for name in choose(wanted, list(GENERATED), "problem"))
+        yield from (partial(generate, name) for name in _generated_names(wanted))
         return
     files = {
         file.parent.resolve().name: file for file in sorted([*folder.glob("job.toml"), *folder.glob("*/job.toml")])
@@ -43,6 +43,12 @@ def problems(folder: Path | None, wanted: Sequence[str] | None) -> Iterator[Draw
     for name in choose(wanted, list(files), "job"):
         with ExitStack() as stack:
             yield partial(_draw, _open_job(name, files[name], stack))
+
+
+def _generated_names(wanted: Sequence[str] | None) -> list[str]:
+    """The held-out set if none is wanted. `tuning` stands for the whole tuning set."""
+    names = choose(wanted or list(HELD_OUT), [*GENERATED, "tuning"], "problem")
+    return list(dict.fromkeys(each for name in names for each in (TUNING if name == "tuning" else [name])))
 
 
 def _draw(case: Case, seed: int) -> Case:

@@ -3,8 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from lpigd_dist.bench.calls.builders import simulator_case
 from lpigd_dist.bench.calls.case import Case, Counter
-from lpigd_dist.bench.calls.generated import GENERATED, generate, simulator_case
+from lpigd_dist.bench.calls.generated import GENERATED, generate
 from lpigd_dist.bench.calls.judge import find_optimum
 from lpigd_dist.calls import Calls
 from lpigd_dist.solver.problem import Parameter, Problem

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from lpigd_dist.bench.calls.baseline import all_rows
+from lpigd_dist.bench.calls.builders import simulator_case
 from lpigd_dist.bench.calls.case import Counter
 from lpigd_dist.bench.calls.compare import Contest
-from lpigd_dist.bench.calls.generated import generate, simulator_case
+from lpigd_dist.bench.calls.generated import generate
 from lpigd_dist.bench.calls.judge import find_optimum
 from lpigd_dist.bench.calls.shortcuts import SHORTCUTS, chebyshev_surrogates, coresets
 
