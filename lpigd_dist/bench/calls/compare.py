@@ -6,16 +6,21 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from lpigd_dist.bench.calls.axes import Model
 from lpigd_dist.bench.calls.baseline import StandIn, all_rows, fit_scipy
 from lpigd_dist.bench.calls.case import Case, Counter, solve
 from lpigd_dist.bench.calls.judge import Optimum
-from lpigd_dist.bench.calls.shortcuts import SHORTCUTS
+from lpigd_dist.bench.calls.shortcuts import SHORTCUTS, Ladder, Rung
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import LpigdError
 
 METHODS = ("default", "grid", "scipy", *SHORTCUTS)
 # Each point of a curve costs the judge one pass over all rows.
 CURVE_POINTS = 8
+# The ratio between a shortcut's sizes in each pass of the search. The first finds an answer soon; the rest better it.
+PASSES = 2.0, 1.4, 1.15, 1.04
+# A stand-in up to this many times larger than one that is enough may cost less, by needing fewer iterations.
+LARGER = 1.3
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Outcome:
     estimate: float | None = None  # what our solver claims
     status: str = ""
     note: str = ""
-    curve: list[tuple[int, float]] = field(default_factory=list)  # calls and error: along the fit, or for each size
+    curve: list[tuple[int, float]] = field(default_factory=list)  # calls and error: along the fit, or the best by size
 
     def __str__(self) -> str:
         error = "" if self.error is None else f", {self.error:.2g} away"
@@ -86,23 +91,40 @@ class Contest:
         return self._traced(outcome, counter), differences
 
     def _shortcut(self, name: str, rows: StandIn, differences: str) -> Outcome:
-        """The smallest size that reaches the tolerance, else the nearest miss. Other sizes' calls are not counted."""
-        deadline, tried = time.process_time() + self.seconds, []
-        for smaller in SHORTCUTS[name](rows):
-            counter = Counter(self.case)
+        """The cheapest fit that reaches the tolerance, else the nearest miss. The others' calls are not counted."""
+        deadline, largest, remark = time.process_time() + self.seconds, np.inf, ""
+        tried: list[Outcome] = []
+        for rung in _coarse_to_fine(SHORTCUTS[name](rows, self._model_at_optimum(rows))):
+            if rung.size > largest:
+                continue
+            if tried and time.process_time() > deadline:
+                remark = "; out of time"
+                break
+            counter, smaller = Counter(self.case), rung.build()
             try:
                 theta = fit_scipy(counter, smaller, self.case.start, differences)
             except (ValueError, np.linalg.LinAlgError):
                 continue  # The oracle has no value at a node that is not a row.
             tried.append(self._judged(name, counter, theta, f"{len(smaller.nodes):,} nodes"))
-            if tried[-1].status == "reached" or time.process_time() > deadline:
-                break
+            if tried[-1].status == "reached":
+                largest = min(largest, LARGER * rung.size)
         if not tried:
             return Outcome(self.case.name, name, 0, 0, None, None, "failed", "no size is feasible")
-        best = min(tried, key=lambda outcome: outcome.error or 0)
-        if best.status != "reached" and time.process_time() > deadline:
-            best = replace(best, note=f"{best.note}; out of time at {tried[-1].note}")
-        return replace(best, curve=sorted((outcome.calls, outcome.error or 0) for outcome in tried))
+        front: list[Outcome] = []
+        for outcome in sorted(tried, key=lambda outcome: (outcome.calls, outcome.error)):
+            if not front or (front[-1].status != "reached" and (outcome.error or 0) < (front[-1].error or 0)):
+                front.append(outcome)
+        curve = [(outcome.calls, outcome.error or 0) for outcome in front]
+        return replace(front[-1], note=front[-1].note + remark, curve=curve)
+
+    def _model_at_optimum(self, rows: StandIn) -> Model:
+        """Outputs in units of their noise, or gradients in units of their spread over the rows."""
+        case, counter, theta = self.case, Counter(self.case), self.case.natural(self.optimum.z)
+        if case.is_simulator:
+            scale = np.sqrt(rows.weights.mean(axis=0))
+            return np.errstate(all="ignore")(lambda x: scale * case.transformed(counter(x, theta)))
+        spread = rows.gradients(counter, self.optimum.z).std(axis=0)
+        return lambda x: counter(x, theta)[:, case.free] / np.where(spread > 0, spread, 1)
 
     def _judged(self, method: str, counter: Counter, theta: Array, note: str) -> Outcome:
         error = self.optimum.error(self.case, theta)
@@ -113,3 +135,19 @@ class Contest:
         path = counter.path[:: 1 + len(counter.path) // CURVE_POINTS]
         curve = [(calls, self.optimum.error(self.case, theta)) for calls, theta in path]
         return replace(outcome, curve=[*curve, (outcome.calls, outcome.error or 0)])
+
+
+def _coarse_to_fine(ladders: Sequence[Ladder]) -> list[Rung]:
+    """Each pass climbs all the ladders together, and adds the rungs that the passes before it stepped over."""
+    order: list[Rung] = []
+    for growth in PASSES:
+        order += sorted((rung for ladder in ladders for rung in _thinned(ladder, growth)), key=lambda rung: rung.size)
+    return list(dict.fromkeys(order))
+
+
+def _thinned(ladder: Ladder, growth: float) -> Iterator[Rung]:
+    least = 0.0
+    for rung in ladder:
+        if rung.size >= least or rung is ladder[-1]:
+            least = growth * rung.size
+            yield rung

@@ -1,9 +1,9 @@
-"""The usual ways to fit with fewer calls. Each yields stand-ins for the rows, from small to large."""
+"""The usual ways to fit with fewer calls. Each offers ladders of stand-ins for the rows, from small to large."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial, reduce
-from itertools import combinations_with_replacement, count
-from math import comb, prod
+from math import prod
 
 import numpy as np
 from numpy.polynomial.chebyshev import chebpts1, chebvander
@@ -11,13 +11,13 @@ from scipy.interpolate import BarycentricInterpolator
 from scipy.linalg import orth
 from scipy.optimize import nnls
 from scipy.spatial import KDTree
-from scipy.stats import skew
 
+from lpigd_dist.bench.calls.axes import Model, UnitBox, boxes, degree_sequences
 from lpigd_dist.bench.calls.baseline import StandIn
 from lpigd_dist.calls import Array, Indices
 
-# The ratio between sizes tried: the best size is missed by at most this factor.
-GROWTH = 1.3
+# The ratio between sizes where any size is possible: finer than any search.
+GROWTH = 1.02
 # Lloyd's iterations; more of them hardly change the bins' error.
 LLOYD_ITERATIONS = 8
 # Finding a coreset takes time cubic in its moments, and minutes beyond this.
@@ -26,83 +26,63 @@ MOST_MOMENTS = 1500
 MOST_WEIGHTS = 50_000_000
 
 
-class UnitBox:
-    """Maps the inputs onto [-1, 1], in logarithms where that makes a positive input much less skewed."""
+@dataclass(frozen=True, eq=False)
+class Rung:
+    """A stand-in of at most `size` nodes, which is built only if it is tried."""
 
-    def __init__(self, x: Array) -> None:
-        self.logged = np.array([_is_skewed(column) for column in x.T])
-        straight = x.copy()
-        straight[:, self.logged] = np.log(x[:, self.logged])
-        half = np.ptp(straight, axis=0) / 2
-        self.centre, self.half = straight.min(axis=0) + half, np.where(half > 0, half, 1.0)
-        self.rows = (straight - self.centre) / self.half
-
-    def inputs(self, points: Array) -> Array:
-        x = self.centre + self.half * points
-        x[:, self.logged] = np.exp(x[:, self.logged])
-        return x
+    size: int
+    build: Callable[[], StandIn]
 
 
-def subsamples(rows: StandIn) -> Iterator[StandIn]:
+Ladder = list[Rung]
+
+
+def subsamples(rows: StandIn, model: Model) -> list[Ladder]:
     n = len(rows.nodes)
     order = np.random.default_rng(0).permutation(n)
-    for size in _sizes(16, n, growth=2):
-        yield _reweighted(rows, order[:size], np.full(size, n / size))
+
+    def first(size: int) -> StandIn:
+        return _reweighted(rows, order[:size], np.full(size, n / size))
+
+    return [[Rung(size, partial(first, size)) for size in _sizes(16, n)]]
 
 
-def kmeans_bins(rows: StandIn) -> Iterator[StandIn]:
+def kmeans_bins(rows: StandIn, model: Model) -> list[Ladder]:
     """Each bin's centre stands for its rows, with their total weight and their mean outputs."""
-    box = UnitBox(rows.nodes)
-    scale = np.maximum(box.rows.std(axis=0), np.finfo(float).eps)
-    points = box.rows / scale
-    distinct = np.random.default_rng(0).permutation(np.unique(points, axis=0))
-    for size in _sizes(8, len(distinct)):
-        centres = distinct[:size]
-        # SciPy's kmeans2 compares every row with every centre, which is too slow for thousands of bins.
-        for _ in range(LLOYD_ITERATIONS):
-            _, bins = np.unique(KDTree(centres).query(points)[1], return_inverse=True)
-            centres = _sums(bins, points) / np.bincount(bins)[:, None]
-        weights = _sums(bins, rows.weights)
-        y = None if rows.y is None else _sums(bins, rows.weights * rows.y) / np.where(weights > 0, weights, 1)
-        yield StandIn(box.inputs(centres * scale), weights, y)
+    sizes = _sizes(8, len(np.unique(rows.nodes, axis=0)))
+    return [[Rung(size, partial(_bins, rows, box, size)) for size in sizes] for box in boxes(rows.nodes, model)]
 
 
-def coresets(rows: StandIn) -> Iterator[StandIn]:
+def coresets(rows: StandIn, model: Model) -> list[Ladder]:
     """Reweighted rows with the same sums as all rows of each polynomial in x, and of it times each output."""
-    points = UnitBox(rows.nodes).rows
-    d = points.shape[1]
     factors = orth(rows.weights[:, None] if rows.y is None else np.hstack([rows.weights, rows.weights * rows.y]))
-    for degree in _sizes(1, MOST_MOMENTS, growth=1.12):
-        if comb(degree + d, d) * factors.shape[1] > min(MOST_MOMENTS, len(points)):
-            return
-        powers = [
-            np.bincount(axes, minlength=d + 1)[:d] for axes in combinations_with_replacement(range(d + 1), degree)
-        ]
-        moments = partial(_moments, chebvander(points, degree), np.array(powers), factors)
-        yield _reweighted(rows, *_recombine(moments, len(points), len(powers) * factors.shape[1]))
+    most_terms = min(MOST_MOMENTS, len(rows.nodes)) // factors.shape[1]
+
+    def rungs(box: UnitBox, sequence: Iterator[Indices]) -> Iterator[Rung]:
+        for degrees in sequence:
+            powers = _powers(degrees, box.highest_degrees, most_terms)
+            if powers is None:
+                return
+            yield Rung(len(powers) * factors.shape[1], partial(_coreset, rows, box, powers, factors))
+
+    return [list(rungs(box, each)) for box in boxes(rows.nodes, model) for each in degree_sequences(box, model)]
 
 
-def chebyshev_surrogates(rows: StandIn) -> Iterator[StandIn]:
+def chebyshev_surrogates(rows: StandIn, model: Model) -> list[Ladder]:
     """Interpolation in x on a tensor grid of Chebyshev points. An input with few values keeps those."""
-    box = UnitBox(rows.nodes)
-    n, d = box.rows.shape
-    levels = [np.unique(column) for column in box.rows.T]
-    for points in _sizes(2, max(map(len, levels)), growth=GROWTH ** (1 / d)):
-        axes = [values if len(values) <= points else chebpts1(points) for values in levels]
-        sizes = [len(axis) for axis in axes]
-        if prod(sizes) > n or n * max(prod(sizes[: d // 2]), prod(sizes[d // 2 :])) > MOST_WEIGHTS:
-            return
-        bases = [_lagrange(axis, column) for axis, column in zip(axes, box.rows.T, strict=True)]
-        # A row's weights are the outer product of these two halves, which is never formed.
-        left, right = (reduce(_row_products, half, np.ones((n, 1))) for half in (bases[: d // 2], bases[d // 2 :]))
-        nodes = box.inputs(np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, d))
-        if rows.y is None:
-            yield StandIn(nodes, ((left.T * rows.weights) @ right).ravel())
-        else:
-            yield StandIn(nodes, rows.weights, rows.y, partial(_interpolate, left, right))
+    n, d = rows.nodes.shape
+
+    def rungs(box: UnitBox, sequence: Iterator[Indices]) -> Iterator[Rung]:
+        for degrees in sequence:
+            sizes = (degrees + 1).tolist()
+            if prod(sizes) > n or n * max(prod(sizes[: d // 2]), prod(sizes[d // 2 :])) > MOST_WEIGHTS:
+                return
+            yield Rung(prod(sizes), partial(_surrogate, rows, box, sizes))
+
+    return [list(rungs(box, each)) for box in boxes(rows.nodes, model) for each in degree_sequences(box, model)]
 
 
-SHORTCUTS: dict[str, Callable[[StandIn], Iterator[StandIn]]] = {
+SHORTCUTS: dict[str, Callable[[StandIn, Model], list[Ladder]]] = {
     "subsample": subsamples,
     "kmeans": kmeans_bins,
     "coreset": coresets,
@@ -110,19 +90,55 @@ SHORTCUTS: dict[str, Callable[[StandIn], Iterator[StandIn]]] = {
 }
 
 
-def _is_skewed(column: Array) -> bool:
-    return bool(0 < column.min() < column.max() and abs(skew(np.log(column))) + 0.5 < skew(column))
+def _sizes(first: int, last: int) -> list[int]:
+    steps = int(np.log(max(last / first, 1)) / np.log(GROWTH))
+    return sorted({min(round(first * GROWTH**step), last) for step in range(steps + 1)} | {last})
 
 
-def _sizes(first: int, last: int, growth: float = GROWTH) -> Iterator[int]:
-    previous = 0
-    for power in count():
-        size = min(round(first * growth**power), last)
-        if size > previous:
-            yield size
-        if size == last:
-            return
-        previous = size
+def _bins(rows: StandIn, box: UnitBox, size: int) -> StandIn:
+    scale = np.maximum(box.rows.std(axis=0), np.finfo(float).eps)
+    points = box.rows / scale
+    centres = np.random.default_rng(0).permutation(np.unique(points, axis=0))[:size]
+    # SciPy's kmeans2 compares every row with every centre, which is too slow for thousands of bins.
+    for _ in range(LLOYD_ITERATIONS):
+        _, bins = np.unique(KDTree(centres).query(points)[1], return_inverse=True)
+        centres = _sums(bins, points) / np.bincount(bins)[:, None]
+    weights = _sums(bins, rows.weights)
+    y = None if rows.y is None else _sums(bins, rows.weights * rows.y) / np.where(weights > 0, weights, 1)
+    return StandIn(box.inputs(centres * scale), weights, y)
+
+
+def _powers(degrees: Indices, highest: Indices, most: int) -> Indices | None:
+    """(terms, d): the powers a with Σ a / degrees ≤ 1; None if there are more than `most`.
+
+    A discrete input that has reached its highest degree counts as one of the largest degree.
+    """
+    powers, shares = np.zeros((1, 0), dtype=np.intp), np.zeros(1)
+    for degree, reach in zip(degrees, np.where(degrees == highest, degrees.max(), degrees), strict=True):
+        totals = shares[:, None] + np.arange(degree + 1) / max(reach, 1)
+        term, power = np.nonzero(totals.round(9) <= 1)
+        if len(term) > most:
+            return None
+        powers, shares = np.column_stack([powers[term], power]), totals[term, power]
+    return powers
+
+
+def _coreset(rows: StandIn, box: UnitBox, powers: Indices, factors: Array) -> StandIn:
+    polynomials = [chebvander(column, degree) for column, degree in zip(box.rows.T, powers.max(axis=0), strict=True)]
+    moments = partial(_moments, [np.ascontiguousarray(each) for each in polynomials], powers, factors)
+    return _reweighted(rows, *_recombine(moments, len(box.rows), len(powers) * factors.shape[1]))
+
+
+def _surrogate(rows: StandIn, box: UnitBox, sizes: list[int]) -> StandIn:
+    n, d = box.rows.shape
+    axes = [values if len(values) <= size else chebpts1(size) for values, size in zip(box.levels, sizes, strict=True)]
+    bases = [_lagrange(axis, column) for axis, column in zip(axes, box.rows.T, strict=True)]
+    # A row's weights are the outer product of these two halves, which is never formed.
+    left, right = (reduce(_row_products, half, np.ones((n, 1))) for half in (bases[: d // 2], bases[d // 2 :]))
+    nodes = box.inputs(np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, d))
+    if rows.y is None:
+        return StandIn(nodes, ((left.T * rows.weights) @ right).ravel())
+    return StandIn(nodes, rows.weights, rows.y, partial(_interpolate, left, right))
 
 
 def _reweighted(rows: StandIn, chosen: Indices, multiples: Array) -> StandIn:
@@ -137,9 +153,9 @@ def _sums(bins: Indices, values: Array) -> Array:
     return totals
 
 
-def _moments(polynomials: Array, powers: Indices, factors: Array, chosen: Indices, multiples: Array) -> Array:
-    """Sums over the chosen rows of each product of polynomials (n, d, degree + 1), times each factor (n, f)."""
-    products = polynomials[chosen][:, np.arange(powers.shape[1]), powers].prod(axis=2)
+def _moments(polynomials: list[Array], powers: Indices, factors: Array, chosen: Indices, multiples: Array) -> Array:
+    """Sums over the chosen rows of each product of polynomials, d of (n, degree + 1), times each factor (n, f)."""
+    products = reduce(np.multiply, (each[chosen][:, power] for each, power in zip(polynomials, powers.T, strict=True)))
     return (products.T @ (factors[chosen] * multiples[:, None])).ravel()
 
 

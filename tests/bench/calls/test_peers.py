@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from lpigd_dist.bench.calls.axes import boxes
 from lpigd_dist.bench.calls.baseline import all_rows
 from lpigd_dist.bench.calls.builders import simulator_case
 from lpigd_dist.bench.calls.case import Counter
@@ -16,6 +17,10 @@ def quadratic(x, theta):
     return theta[0] * x[:, 0] * x[:, 1] + theta[1] * x[:, 2] ** 2
 
 
+def model(x):
+    return quadratic(x, [1, 2])
+
+
 @pytest.fixture(scope="module")
 def case():
     rng = np.random.default_rng(0)
@@ -24,7 +29,8 @@ def case():
 
 
 def test_a_chebyshev_surrogate_reproduces_a_polynomial_and_keeps_a_binary_input(case):
-    surrogate = next(each for each in chebyshev_surrogates(all_rows(case)) if len(each.nodes) == 3 * 2 * 3)
+    graded, _ = chebyshev_surrogates(all_rows(case), model)
+    surrogate = next(rung for rung in graded if rung.size == 2 * 2 * 3).build()
     theta = np.array([0.3, -0.7])
     assert set(surrogate.nodes[:, 1]) == {0, 1}
     assert surrogate.residuals(Counter(case), theta) == pytest.approx(all_rows(case).residuals(Counter(case), theta))
@@ -35,11 +41,34 @@ def test_a_coreset_keeps_the_moments_of_its_degree_with_few_rows(case):
         x, weights = rows.nodes, rows.weights[:, 0]
         return [weights @ term for term in (x[:, 0] ** 0, x[:, 0] * x[:, 2], x[:, 2] ** 2 * rows.y[:, 0])]
 
-    sizes = coresets(all_rows(case))
-    linear, second = next(sizes), next(sizes)
+    _, even = coresets(all_rows(case), model)
+    linear, second = even[0].build(), even[1].build()
     assert len(second.nodes) <= 20
     assert moments(second) == pytest.approx(moments(all_rows(case)))
     assert moments(linear) != pytest.approx(moments(all_rows(case)))
+
+
+def test_logarithms_are_offered_where_the_model_is_smoother_in_them_and_where_an_input_is_skewed():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.uniform(0.01, 1, 500), rng.lognormal(size=500), rng.normal(size=500)])
+    offered = [box.logged.tolist() for box in boxes(x, lambda at: np.log(at[:, 0]) + at[:, 1] + at[:, 2])]
+    assert offered == [[True, False, False], [False, True, False], [False, False, False], [True, True, False]]
+
+
+def test_a_surrogate_spends_its_nodes_on_the_input_that_needs_them():
+    def wave(x, theta):
+        return theta[0] * np.sin(20 * x[:, 0]) + theta[1] * x[:, 1]
+
+    rng = np.random.default_rng(0)
+    case = simulator_case(rng, rng.uniform(-1, 1, (1000, 3)), wave, [(1, 0, -9, 9), (2, 0, -9, 9)], 0.1)
+    (outcome,) = Contest(case, find_optimum(case), 0.1, 2).run(["chebyshev"])
+    assert outcome.status == "reached"
+    assert int(outcome.note.removesuffix(" nodes")) <= 32 * 2 * 1
+
+
+def test_a_search_that_runs_out_of_time_says_so(case):
+    (outcome,) = Contest(case, find_optimum(case), 1e-6, 2, seconds=0).run(["subsample"])
+    assert (outcome.status, outcome.note) == ("missed", "16 nodes; out of time")
 
 
 def test_scipys_calls_are_those_that_the_oracle_saw(case):
