@@ -7,7 +7,7 @@ import numpy as np
 
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.cell import Cell, Stake, first_cell, least_nodes, relearned
-from lpigd_dist.interpolation.market import Offer
+from lpigd_dist.interpolation.market import Offer, Pace
 from lpigd_dist.interpolation.patchwork import Moments, Patchwork, Scale
 from lpigd_dist.interpolation.plot import Plot
 from lpigd_dist.interpolation.region import SAMPLE, Region
@@ -21,7 +21,6 @@ AUDIT_SHARE = 0.12  # of a cell's nodes
 FAILED_AUDIT = 3.0  # of new nodes on average, that voids a cell's audit
 STRAY = 4.0  # at one site, that makes it a node
 SHARP = 100.0  # at one site, that only a kink or a jump explains
-MOST_STRAYS = 4  # in one cell and round
 CORNERS, SHARP_CORNERS = 24, 120  # of one cell in an audit, before and after a kink has been seen
 NONE = np.zeros(0, np.intp)
 
@@ -29,9 +28,9 @@ NONE = np.zeros(0, np.intp)
 class Interpolant:
     """`patchwork` changes only in `learn`, so values at two thetas can be compared while nodes are pending."""
 
-    def __init__(self, sites: Sites, first_nodes: int, rng: np.random.Generator) -> None:
+    def __init__(self, sites: Sites, first_nodes: int, pace: Pace, rng: np.random.Generator) -> None:
         """Ask for `first_nodes` in each family, or as many as a plane needs."""
-        self.sites, self._rng = sites, rng
+        self.sites, self._pace, self._rng = sites, pace, rng
         self._plots: list[Plot] = []
         self.rough = False  # a cell has been cut
         self.sharp = False  # a kink or a jump has been seen
@@ -100,13 +99,13 @@ class Interpolant:
             stakes.append(Stake(cell, goal.reshape(len(first), -1), float(exposure(second, whiten) @ by_output)))
         return stakes
 
-    def offers(self, stakes: Sequence[Stake], price: float, paid: Indices, growth: float) -> list[Offer]:
+    def offers(self, stakes: Sequence[Stake], price: float, paid: Indices) -> list[Offer]:
         """Each cell's further nodes. One costs `price` calls, and one call less if it is among the `paid`."""
         offers = []
         for plot, stake in zip(self._plots, stakes, strict=True):
             if stake.cost > 0 and not plot.nearly_all:
                 bonus = np.where(np.isin(plot.cell.region.candidates, paid), price / max(price - 1, 0.5), 1.0)
-                room = max(int(growth * len(plot.cell.nodes)), 2)
+                room = max(int(self._pace.growth * len(plot.cell.nodes)), 2)
                 offers.append(Offer(plot, stake.picks(plot.pending, bonus, self._rng), stake.cost, price, room))
         return offers
 
@@ -153,7 +152,7 @@ class Interpolant:
                 least = least_miss**2 * values.shape[1]
                 misses = np.sqrt(missed / (expected + least / STRAY**2))
                 ratios[index] = np.sqrt(np.mean(misses**2))
-                worst = np.argsort(-misses)[:MOST_STRAYS]
+                worst = np.argsort(-misses)[: self._pace.strays]
                 plot.add(others[worst][misses[worst] > STRAY])
                 if np.any((missed > SHARP**2 * expected) & (misses > STRAY)):
                     self.sharpen()

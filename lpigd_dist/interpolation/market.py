@@ -6,7 +6,17 @@ from dataclasses import dataclass
 
 from lpigd_dist.interpolation.plot import Plot
 
-OUTRUN = 8.0  # no node is bought that gains this much less than one that has to wait for the next round
+
+@dataclass(frozen=True)
+class Pace:
+    """How much is asked for in one round."""
+
+    growth: float  # of a cell's nodes
+    outrun: float  # no node is bought that gains this much less than one that has to wait for the next round
+    strays: int  # sites of one cell that an audit may make nodes
+
+
+FRUGAL, EAGER = Pace(0.6, 8.0, 4), Pace(4.0, 1000.0, 16)  # to save calls, and to save rounds
 
 
 @dataclass
@@ -18,7 +28,7 @@ class Offer:
     room: int  # a cell grows by no more before it learns again, since its picks rest on what it has learnt
 
 
-def buy(offers: Sequence[Offer], bearable: float) -> None:
+def buy(offers: Sequence[Offer], bearable: float, pace: Pace) -> None:
     """Take the nodes that remove most cost for their price, until what is left is `bearable`."""
     excess, least = sum(offer.cost for offer in offers) - bearable, 0.0
     # A cell's whole cost bounds its first gain, so most cells never start to pick.
@@ -31,7 +41,7 @@ def buy(offers: Sequence[Offer], bearable: float) -> None:
             break
         if site is not None:
             if len(offer.plot.pending) >= offer.room and site not in offer.plot.pending:
-                least = max(least, -rate / OUTRUN)
+                least = max(least, -rate / pace.outrun)
                 continue
             offer.plot.add([site])
             removed = offer.cost if offer.plot.nearly_all else min(-rate * offer.price, offer.cost)

@@ -13,7 +13,7 @@ import numpy as np
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.adaptive import Interpolant, exposure
 from lpigd_dist.interpolation.cell import Stake
-from lpigd_dist.interpolation.market import buy
+from lpigd_dist.interpolation.market import EAGER, FRUGAL, buy
 from lpigd_dist.interpolation.patchwork import KEPT_SITES, Moments
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.adaptive_weights import AdaptiveWeights, Sensitivities
@@ -27,12 +27,12 @@ SAMPLED_ABOVE = 3 * KEPT_SITES  # with more sites, the search finds its way on a
 UNCANCELLED, UNCANCELLED_SLOPES = 0.1, 0.5  # errors are never trusted to cancel in the sum to below this share
 ALIGNED = 0.3  # the correlation of δf with δJ, whose product does not cancel: what nodes miss, they miss in both
 MARGIN, SHARP_MARGIN = 1.6, 2.5  # a decay fitted to few nodes understates the error, and more so beside a kink
-GROWTH, WIDE_GROWTH = 0.6, 3.0  # of a cell's nodes in one round
 AUDITS = 3  # at the least
 NODES_A_SUSPECT, MOST_SUSPECTS = 12, 6  # an audit also takes the rows that pull hardest against the interpolant
 MATERIAL = 0.3  # times the tolerance: a smaller miss, against a typical residual or slope, is no reason to look closer
 LOOSEST_AUDIT = 0.2  # a looser tolerance is audited as this one, since a small miss can betray a large feature
 BEYOND_NOISE = 6.0  # a miss within this many times the oracle's noise is no miss either
+FIRST_CALLS_A_WORKER, MOST_FIRST = 4, 64  # idle workers buy first nodes, which saves a round or two
 ONE = np.ones((1, 1))
 
 
@@ -40,8 +40,9 @@ class AdaptiveNodes:
     def __init__(self, setting: Setting) -> None:
         self.sites, self._setting = setting.sites, setting
         rng, measured, first = np.random.default_rng(setting.method.seed), setting.measured, _first_nodes(setting)
-        self._values = Interpolant(self.sites, first, rng)
-        self._slopes = None if measured is None else Interpolant(self.sites, first, rng)
+        self._pace = EAGER if setting.wide else FRUGAL
+        self._values = Interpolant(self.sites, first, self._pace, rng)
+        self._slopes = None if measured is None else Interpolant(self.sites, first, self._pace, rng)
         self._interpolants = [self._values, self._slopes] if self._slopes else [self._values]
         cells = self._values.patchwork
         limit = KEPT_SITES if len(self.sites) > SAMPLED_ABOVE and not len(cells.exact) else len(self.sites)
@@ -101,17 +102,16 @@ class AdaptiveNodes:
 
     def refine(self, goal: float, blur: float) -> bool:
         values, slopes = self._stakes
-        growth = WIDE_GROWTH if self._setting.wide else GROWTH
         price, paid = 1.0 if self._own_slopes else len(self._setting.space) + 1.0, self._values.wanted
         for_slopes = []
         if self._slopes is not None:
             blurred = [Stake.pointwise(stake.cell, stake.exposure) for stake in slopes]
-            buy(self._slopes.offers(blurred, price, paid, growth), blur**2 * self._rank)
+            buy(self._slopes.offers(blurred, price, paid), blur**2 * self._rank, self._pace)
             if self._slopes.pending and self._slopes.rough:  # the data may show a feature that no node has met
                 self._slopes.include(self._suspects[:1])
             self._values.include(self._slopes.wanted)
-            for_slopes = self._slopes.offers([s.exposed(UNCANCELLED_SLOPES**2) for s in slopes], price, paid, growth)
-        buy(self._values.offers(values, 1.0, EMPTY, growth) + for_slopes, goal**2)
+            for_slopes = self._slopes.offers([s.exposed(UNCANCELLED_SLOPES**2) for s in slopes], price, paid)
+        buy(self._values.offers(values, 1.0, EMPTY) + for_slopes, goal**2, self._pace)
         return self._pending
 
     def audit(self, thorough: bool) -> bool:
@@ -178,7 +178,12 @@ def _first_nodes(setting: Setting) -> int:
     if setting.measured:  # more numbers than parameters
         numbers = setting.measured.y.shape[1] * int(sites.line_start[-1]) // len(sites) * int(sites.family.max() + 1)
         first = max(first, -(-(len(setting.space) + 2) // numbers))
-    return 2 * max(first, len(sites.continuous) + 3) if setting.wide else first
+    if not setting.wide:
+        return first
+    price = len(setting.space) + 1
+    return max(
+        2 * max(first, len(sites.continuous) + 3), min(int(FIRST_CALLS_A_WORKER * setting.width / price), MOST_FIRST)
+    )
 
 
 def _scaled(stakes: list[Stake], factors: Array) -> list[Stake]:

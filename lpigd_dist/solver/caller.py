@@ -16,6 +16,7 @@ from lpigd_dist.solver.space import Space
 
 Outcome = TypeVar("Outcome")
 Asking = Generator[Calls, Replies, Outcome]
+Wish = tuple[Indices, Array]  # some sites, and a z
 
 LARGEST = 1e100  # sums of squares of larger numbers overflow
 NAMED_VALUES = 40  # a message lists no more parameters or inputs
@@ -41,8 +42,8 @@ class Caller:
     link: Link | None = None  # None leaves the values as they are
     calls: int = 0
 
-    def ask(self, sites: Sites, wishes: Sequence[tuple[Indices, Array]]) -> Asking[list[Answer]]:
-        """One round: each wish is some sites and a z. Raises CallFailed."""
+    def ask(self, sites: Sites, wishes: Sequence[Wish]) -> Asking[list[Answer]]:
+        """One round. Raises CallFailed."""
         ids = np.concatenate([ids for ids, _ in wishes])
         if not len(ids):
             return [Answer(Table(), None, np.zeros(0)) for _ in wishes]

@@ -5,18 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lpigd_dist.calls import Array, Mask
-from lpigd_dist.solver.caller import Asking, CallFailed
-from lpigd_dist.solver.differences import first_stencil
+from lpigd_dist.solver.hessian import FLAT, Hessian
 from lpigd_dist.solver.metric import Axes
-from lpigd_dist.solver.nodes import Weights
 from lpigd_dist.solver.problem import Solution
 from lpigd_dist.solver.robust import Scores
 from lpigd_dist.solver.search import Standing, Status
 from lpigd_dist.solver.setting import Setting
-from lpigd_dist.solver.surveyor import Surveyor
 
 INVOLVED = 0.02  # a parameter with this share in a direction that changes nothing is not identified
-FLAT_HESSIAN = 1e-6  # of the largest eigenvalue, with a unit diagonal: as little as one-sided differences resolve
 UNDERSTATED = 1.5  # robust standard errors this much larger than the plain ones need saying
 
 
@@ -29,27 +25,9 @@ class Inverse:
     saddle: bool = False
 
 
-def measure_hessian(surveyor: Surveyor, weights: Weights) -> Asking[Inverse | None]:
-    """A gradient oracle's, from differences of the interpolated gradient. None if there is no covariance."""
-    survey, space, sampler = surveyor.survey, surveyor.space, surveyor.sampler
-    if survey.sums.root is None:
-        return None
-    stencil = first_stencil(space, survey.z, sampler.relative_noise(surveyor.point))
-    unknown = weights.nodes[~survey.values.holds(weights.nodes)]
-    try:
-        wishes = [(unknown, survey.z), *((weights.nodes, z) for z in stencil.points)]
-        base, *answers = yield from sampler.caller.ask(surveyor.nodes.sites, wishes)
-    except CallFailed:
-        return None
-    here = weights.gradient(survey.values.plus(base.values.lines, base.values.data))
-    hessian = stencil.slopes(here, [weights.gradient(answer.values) for answer in answers])
-    hessian = (hessian + hessian.T) / 2 + np.diag(space.prior_root**2)
-    free = (survey.z > space.low) & (survey.z < space.high)
-    lengths = np.sqrt(np.where(np.diag(hessian) != 0, np.abs(np.diag(hessian)), 1.0))
-    values, vectors = np.linalg.eigh((hessian / np.outer(lengths, lengths))[np.ix_(free, free)])
-    directions = np.zeros((len(free), len(values)))
-    directions[free] = vectors
-    seen = values > FLAT_HESSIAN
+def inverted(hessian: Hessian, free: Mask) -> Inverse:
+    values, directions, lengths = hessian.axes(free)
+    seen = values > FLAT
     whiten = directions[:, seen] / np.sqrt(values[seen]) / lengths[:, None]
     return Inverse(whiten, np.linalg.norm(directions[:, ~seen], axis=1) > INVOLVED, bool((values < -1e-3).any()))
 

@@ -9,7 +9,7 @@ from lpigd_dist.calls import Calls, Replies
 from lpigd_dist.errors import JobError
 from lpigd_dist.interpolation.shards import InCoordinator, ShardRunner
 from lpigd_dist.solver.caller import LARGEST, Caller
-from lpigd_dist.solver.conclusion import Inverse, conclude, measure_hessian, unstarted
+from lpigd_dist.solver.conclusion import Inverse, conclude, inverted, unstarted
 from lpigd_dist.solver.layout import own_sites, shared_sites
 from lpigd_dist.solver.problem import Iteration, Method, Problem, Solution
 from lpigd_dist.solver.reducer import Measured, Reducer
@@ -65,10 +65,9 @@ class Solver:
             elif step.survey.z is not reported:
                 reported = step.survey.z
                 yield self._iteration(step)
-        if setting.measured is None:
-            self._inverse = yield from measure_hessian(
-                search.surveyor, search.hessian_weights or search.surveyor.survey.weights
-            )
+        surveyor, space = search.surveyor, setting.space
+        if hessian := (yield from surveyor.hessians.for_errors(surveyor.survey)):
+            self._inverse = inverted(hessian, (surveyor.survey.z > space.low) & (surveyor.survey.z < space.high))
         self._ending = self._unless_no_minimum(search, ending)
 
     def set_tolerance(self, tolerance: float) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.caller import Asking
+from lpigd_dist.solver.hessian import Hessian
 from lpigd_dist.solver.metric import Quadratic
 from lpigd_dist.solver.setting import Setting
 from lpigd_dist.solver.survey import Survey, Trial
@@ -27,12 +28,17 @@ class Lbfgs:
 
     def __init__(self, setting: Setting) -> None:
         self._pairs: deque[tuple[Array, Array]] = deque(maxlen=MEMORY)
+        self._hessian: Hessian | None = None
 
     def step(self, surveyor: Surveyor) -> Asking[Trial | None]:
-        survey = surveyor.survey
-        trial = yield from self._line_search(surveyor)
-        if trial is None and self._pairs:
+        survey, hessian = surveyor.survey, surveyor.hessians.latest
+        if hessian and hessian.z is survey.z and hessian.curves_upwards:
             self._pairs.clear()
+            self._hessian = hessian
+        trial = yield from self._line_search(surveyor)
+        if trial is None and (self._pairs or self._hessian):
+            self._pairs.clear()
+            self._hessian = None
             trial = yield from self._line_search(surveyor)
         if trial is not None:
             self._pairs.append((trial.point.z - survey.z, trial.sums.gradient - survey.sums.gradient))
@@ -48,7 +54,9 @@ class Lbfgs:
             direction = self._direction(survey, ~held, space.sizes(space.start))
         if not direction.any():
             return None
-        length = min(1.0, (REACH if self._pairs else FIRST_REACH) / np.abs(direction / space.sizes(z)).max())
+        length = min(
+            1.0, (REACH if self._pairs or self._hessian else FIRST_REACH) / np.abs(direction / space.sizes(z)).max()
+        )
         short, long, best = 0.0, np.inf, None
         for _ in range(TRIES):
             move = space.snapped(z + length * direction) - z
@@ -64,6 +72,7 @@ class Lbfgs:
             left = float((trial.sums.gradient @ move) / (gradient @ move))
             if left < TOO_LONG:
                 long, length = length, short + (length - short) * max(1 / (1 - left), 0.02)
+                self._hessian = None
             elif left > TOO_SHORT and long == np.inf:
                 best, short, length = trial, length, length * min(1 / max(1 - left, 1e-9), 10.0 if left > 1 else 100.0)
             else:
@@ -77,7 +86,7 @@ class Lbfgs:
         for s, y in reversed(pairs):
             shares.append(s @ direction / (s @ y))
             direction = direction - shares[-1] * y
-        start = _first_guess(survey, pairs, sizes)
+        start = self._hessian.solver(free) if self._hessian else _first_guess(survey, pairs, sizes)
         direction = start(direction) * free
         if pairs:
             s, y = pairs[-1]

@@ -10,7 +10,7 @@ import numpy as np
 
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.sites import Sites
-from lpigd_dist.solver.caller import Answer, Asking, Caller
+from lpigd_dist.solver.caller import Answer, Asking, Caller, Wish
 from lpigd_dist.solver.space import Space
 
 # Of each parameter's size: long enough to stir a solver's noise, too short for a third derivative to show, and no
@@ -33,7 +33,7 @@ class NoiseProbe:
         return cls(ids, [z, *(space.snapped(z + station * line) for station in STATIONS[1:stations])])
 
     @property
-    def wishes(self) -> list[tuple[Indices, Array]]:
+    def wishes(self) -> list[Wish]:
         return [(self.ids, point) for point in self.points[1:]]
 
     def noise(self, base: Array, answers: list[Answer]) -> Array:

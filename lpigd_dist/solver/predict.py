@@ -7,7 +7,7 @@ import numpy as np
 from lpigd_dist.calls import Array
 from lpigd_dist.interpolation.adaptive import Interpolant
 from lpigd_dist.interpolation.cell import Stake
-from lpigd_dist.interpolation.market import buy
+from lpigd_dist.interpolation.market import FRUGAL, buy
 from lpigd_dist.interpolation.patchwork import shard_spans
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.caller import Asking, Caller
@@ -16,7 +16,8 @@ from lpigd_dist.solver.nodes import EMPTY
 from lpigd_dist.solver.problem import Problem
 from lpigd_dist.solver.space import Space
 
-FIRST_NODES, AUDITS, GROWTH = 16, 8, 1.0
+FIRST_NODES, AUDITS = 16, 8
+PACE = replace(FRUGAL, growth=1.0)
 SAFETY = 0.5  # of the accuracy, that the estimate has to reach
 
 
@@ -27,7 +28,10 @@ def predict(problem: Problem, theta: Array, accuracy: Array) -> Asking[Array]:
     sites, exact = own_sites(problem, 0), not (accuracy > 0).all()
     if not exact:
         sites = yield from shared_sites(caller, sites, 0)
-    interpolant, table = Interpolant(sites, len(sites) if exact else FIRST_NODES, np.random.default_rng(0)), Table()
+    interpolant, table = (
+        Interpolant(sites, len(sites) if exact else FIRST_NODES, PACE, np.random.default_rng(0)),
+        Table(),
+    )
     witnesses = EMPTY
 
     def scaled(values: Array) -> Array:
@@ -43,7 +47,7 @@ def predict(problem: Problem, theta: Array, accuracy: Array) -> Asking[Array]:
             values = scaled(cells.at_nodes(table, cell.nodes))
             size = np.sum(cell.amplitudes(values.reshape(len(values), -1)) ** 2) / values.shape[1]
             stakes.append(Stake.pointwise(cell, size * len(cell.region) / len(sites)).scaled(ratio))
-        buy(interpolant.offers(stakes, 1.0, EMPTY, GROWTH), SAFETY**2)
+        buy(interpolant.offers(stakes, 1.0, EMPTY), SAFETY**2, PACE)
         witnesses = EMPTY if interpolant.pending else interpolant.audit(AUDITS, EMPTY, interpolant.rough)[1]
         if not interpolant.pending and not len(witnesses):
             break

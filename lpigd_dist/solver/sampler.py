@@ -1,17 +1,18 @@
 """Gets the values and slopes that the nodes want, in as few rounds as it can."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from lpigd_dist.calls import Array, Indices, Mask
 from lpigd_dist.interpolation.table import Table
-from lpigd_dist.solver.caller import Asking, Caller, CallFailed
+from lpigd_dist.solver.caller import Answer, Asking, Caller, CallFailed, Wish
 from lpigd_dist.solver.nodes import EMPTY, Nodes
 from lpigd_dist.solver.noise import NoiseProbe, rounding_noise
 from lpigd_dist.solver.survey import Point
 
-FIRST_STATIONS = 4  # one more than a parabola needs: enough to tell a noisy oracle from a clean one
+STATIONS = 4  # one more than a parabola needs: enough to tell a noisy oracle from a clean one
 NOISY = 1e-13  # relative noise that is more than rounding, and may then differ a thousandfold between nodes
 FIRST_PROBED, MOST_PROBED = 5, 16
 CALLS_A_PROBED_NODE = 60  # so that measuring takes about 5% of the calls
@@ -27,12 +28,13 @@ class Sampler:
         self.rounding_only: Mask = np.zeros(0, bool)  # (q,): the noise is the arithmetic's own
         self._measured_at, self._size = 0, np.zeros(0)  # the calls by then, and the values' size
 
-    def begin(self, point: Point) -> Asking[None]:
-        """The first values, and the oracle's noise."""
+    def begin(self, point: Point, also: Sequence[Wish]) -> Asking[list[Answer]]:
+        """The first values, and the oracle's noise. Returns the answers to `also`, if the oracle has no noise."""
         wanted, _ = self.nodes.wanted()
-        yield from self._probe(point, wanted, wanted[:1], FIRST_STATIONS)
-        if not self.rounding_only.all():
-            yield from self._probe(point, EMPTY, wanted[1:FIRST_PROBED], FIRST_STATIONS)
+        answers = yield from self._probe(point, wanted, wanted[:1], also)
+        if self.rounding_only.all():
+            return answers
+        return (yield from self._probe(point, EMPTY, wanted[1:FIRST_PROBED]))
 
     def due(self) -> bool:
         """Whether the fit has grown enough to afford a better measurement of a noisy oracle."""
@@ -43,20 +45,23 @@ class Sampler:
         """Noise that was measured on the huge values of a poor start would pass for the limit of precision."""
         if (np.abs(point.values.data).max(axis=0) * SHRUNK < self._size).mean() >= 0.5:
             with suppress(CallFailed):
-                yield from self._probe(point, EMPTY, self.nodes.weights.nodes[:1], FIRST_STATIONS)
+                yield from self._probe(point, EMPTY, self.nodes.weights.nodes[:1])
 
     def remeasure(self, point: Point) -> Asking[None]:
         """Noise differs between nodes and thetas. The newest nodes are where the cells found most to explain."""
         count = min(self.caller.calls // CALLS_A_PROBED_NODE + 2, MOST_PROBED)
-        yield from self._probe(point, EMPTY, self.nodes.weights.nodes[-count:], FIRST_STATIONS)
+        yield from self._probe(point, EMPTY, self.nodes.weights.nodes[-count:])
 
-    def relative_noise(self, point: Point) -> float:
-        spread = point.values.data.std(axis=0)
-        size = np.where(spread > 0, spread, np.abs(point.values.data).max(axis=0))
+    def relative_noise(self, values: Table) -> float:
+        spread = values.data.std(axis=0)
+        size = np.where(spread > 0, spread, np.abs(values.data).max(axis=0))
         return float(np.max(self.noise / np.where(size > 0, size, np.inf)))
 
-    def fill(self, point: Point, anchor: Point | None) -> Asking[None]:
-        """Values at `point` and slopes at `anchor`, in one round. Without an anchor, only the last weights' values."""
+    def fill(self, point: Point, anchor: Point | None, also: Sequence[Wish] = ()) -> Asking[list[Answer]]:
+        """Values at `point` and slopes at `anchor`, in one round. Without an anchor, only the last weights' values.
+
+        Returns the answers to `also`.
+        """
         sites = self.nodes.sites
         valued, sloped = self.nodes.wanted() if anchor else (self.nodes.weights.nodes, EMPTY)
         stencil = anchor.stencil if anchor else None
@@ -66,7 +71,8 @@ class Sampler:
             based = self._missing(anchor.values, np.union1d(sloped, tested))
             based = np.setdiff1d(based, valued) if anchor is point else based
             wishes += [(based, anchor.z), (tested, anchor.z + stencil.heading), *((sloped, z) for z in stencil.points)]
-        own, *rest = yield from self.caller.ask(sites, wishes)
+        answers = yield from self.caller.ask(sites, [*wishes, *also])
+        own, *rest = answers[: len(wishes)]
         point.values = point.values.plus(own.values.lines, own.values.data)
         if own.slopes:
             point.slopes = point.slopes.plus(own.slopes.lines, own.slopes.data)
@@ -78,13 +84,15 @@ class Sampler:
             if len(sloped):
                 slopes = stencil.slopes(anchor.values[moved[0].lines], [table.data for table in moved])
                 anchor.slopes = anchor.slopes.plus(moved[0].lines, slopes)
+        return answers[len(wishes) :]
 
-    def _probe(self, point: Point, valued: Indices, probed: Indices, stations: int) -> Asking[None]:
+    def _probe(self, point: Point, valued: Indices, probed: Indices, also: Sequence[Wish] = ()) -> Asking[list[Answer]]:
         if not len(probed):
-            return
+            return []
         self._measured_at = self.caller.calls
-        probe = NoiseProbe.at(self.caller.space, point.z, probed, stations)
-        own, *answers = yield from self.caller.ask(self.nodes.sites, [(valued, point.z), *probe.wishes])
+        probe = NoiseProbe.at(self.caller.space, point.z, probed, STATIONS)
+        own, *answers = yield from self.caller.ask(self.nodes.sites, [(valued, point.z), *probe.wishes, *also])
+        answers, others = answers[: len(probe.wishes)], answers[len(probe.wishes) :]
         point.values = point.values.plus(own.values.lines, own.values.data)
         if own.slopes:
             self.own_slopes, point.slopes = True, own.slopes
@@ -95,6 +103,7 @@ class Sampler:
         # Values that have cancelled to nearly nothing keep the rounding of what they were made from.
         still = self.rounding_only & (noise <= 10 * self.noise) if len(self.noise) else False
         self.noise, self.rounding_only = noise, (noise <= NOISY * self._size) | still
+        return others
 
     def _missing(self, table: Table, ids: Indices) -> Indices:
         return ids[~table.holds(self.nodes.sites.line_start[ids])]

@@ -12,7 +12,6 @@ from lpigd_dist.solver.caller import Asking
 from lpigd_dist.solver.curvature import NEAR
 from lpigd_dist.solver.methods import NODES, OPTIMIZERS
 from lpigd_dist.solver.metric import Quadratic
-from lpigd_dist.solver.nodes import Weights
 from lpigd_dist.solver.setting import Setting
 from lpigd_dist.solver.survey import Survey, Trial
 from lpigd_dist.solver.surveyor import Surveyor
@@ -28,7 +27,6 @@ SHARP_REACH = 2.0  # times the tolerance: the distance over which the audit of a
 COARSEST_DIFFERENCES = 0.3  # standard errors: what differences aim at, however far the answer is
 NOISE_MARGIN = 4.0  # a noisy oracle is followed to this multiple of the error that all rows would leave
 PATIENCE, MOST_CIRCLES = 15, 2  # steps that lower neither the loss nor the distance, and how often that may happen
-HESSIAN_ERROR = 0.004  # times √n standard errors: weights this good give a Hessian to about 2%
 ESCAPE = 0.1  # of the parameters' sizes
 COUNTED = ("gd", "nesterov", "sgd", "minibatch", "svrg")  # these take exactly `iterations` steps, if that is given
 
@@ -54,7 +52,6 @@ class Search:
         self.nodes = NODES[setting.method.nodes](setting)
         self.surveyor = Surveyor(setting, self.nodes, start, self.optimizer.extrapolates)
         self.standing: Standing | None = None
-        self.hessian_weights: Weights | None = None  # the first, and so the cheapest, that are good enough for one
         self.steps = self.best_rank = self._idle_steps = self._circles = 0
         self._audit_z, self._audit_gradient = start, np.zeros(len(start))
         self._least_distance, self._escaped = np.inf, False
@@ -65,7 +62,6 @@ class Search:
             survey = yield from self.surveyor.look()
             self._age_audits(survey)
             self.standing = self._stand(survey)
-            self._keep_for_hessian(self.standing)
             yield self.standing
             if ending := (yield from self._advance(self.standing)):
                 return ending
@@ -102,7 +98,7 @@ class Search:
             return None
         refined = (coarse or wide) and self._refine(survey, target)
         # Many workers can take a doubtful step in the same round as the new nodes.
-        hopeful = wide and distance > max(doubt.error, target) / 2 and doubt.blur < FAR_BLUR
+        hopeful = wide and distance > max(doubt.error, target) / 2 and (doubt.blur < FAR_BLUR or distance > doubt.error)
         if surveyor.renew_for_steps(STALE_SHARE * target) or (coarse and refined and not hopeful):
             return None
         counting = self._counting
@@ -141,13 +137,6 @@ class Search:
             self.nodes.forget_audits()
             self._audit_z, self._audit_gradient = survey.z, survey.sums.gradient
 
-    def _keep_for_hessian(self, standing: Standing) -> None:
-        enough = HESSIAN_ERROR * np.sqrt(len(self.setting.problem.x))
-        if standing.error > 4 * enough or standing.survey.doubt.share < 1:
-            self.hessian_weights = None
-        elif standing.error <= enough and self.hessian_weights is None:
-            self.hessian_weights = standing.survey.weights
-
     def _bearable_blur(self, survey: Survey, target: float) -> float:
         return NEAR_BLUR if survey.model.distance < max(1.0, target) else FAR_BLUR
 
@@ -158,7 +147,7 @@ class Search:
             refined = self.nodes.refine(aim, AIM * self._bearable_blur(survey, target))
             return (survey.doubt.sharp and max(distance, survey.doubt.error) < 1 and self.nodes.audit(False)) or refined
         refined = self.nodes.refine(max(last / 2, LOOK_AHEAD * distance), AIM * NEAR_BLUR)
-        return (distance < 3 * NEAR and self.nodes.audit(False)) or refined
+        return self.nodes.audit(False) or refined
 
     def _take(self, survey: Survey, trial: Trial) -> None:
         surveyor, distance = self.surveyor, survey.model.distance

@@ -10,6 +10,7 @@ from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.caller import Asking, Caller, CallFailed
 from lpigd_dist.solver.curvature import NEAR, Curvature
 from lpigd_dist.solver.differences import Stencil, first_stencil, stencil_along_axes
+from lpigd_dist.solver.hessian import Hessians
 from lpigd_dist.solver.metric import Quadratic, Scatter
 from lpigd_dist.solver.nodes import Known, Nodes
 from lpigd_dist.solver.reducer import Reducer, Sums, Tally
@@ -31,7 +32,7 @@ class Surveyor:
         self.scale = Scale.of(setting)
         self.sampler = Sampler(Caller(setting.problem, self.space, self.reducer.link if self.reducer else None), nodes)
         self.point = self.anchor = Point(start)  # the slopes in use are the anchor's
-        self.curvature = Curvature()
+        self.curvature, self.hessians = Curvature(), Hessians(setting, self.sampler)
         self.accuracy = setting.method.tolerance  # what new differences aim at, in standard errors
         self.moves: deque[tuple[Array, Array]] = deque(maxlen=MOVES)  # steps, and what each did to the gradient
         self._latest: Survey | None = None
@@ -57,7 +58,7 @@ class Surveyor:
     def look(self) -> Asking[Survey]:
         """Get what the nodes still want here, let them learn, and survey."""
         if self._latest is None:
-            yield from self.sampler.begin(self.point)
+            self.hessians.note((yield from self.sampler.begin(self.point, self.hessians.wishes(self.point.z, None))))
         yield from self._fill()
         if self._lengthen_unseen():
             yield from self._fill()
@@ -69,17 +70,16 @@ class Surveyor:
         if survey.sums.tally and self._rescale(survey.sums.tally):
             survey = self._summed()
         self._latest = replace(survey, doubt=self.nodes.doubt(self._known(survey), survey.sums))
+        self.hessians.follow(self._latest)
         return self._latest
 
     def attempt(self, z: Array, slopes: bool = False) -> Asking[Trial | None]:
         """Call the oracle at z; None if it fails there. With `slopes`, the trial's gradient uses its own Jacobian."""
         point, survey = Point(self.space.snapped(z)), self.survey
+        for_hessian, whole = self.hessians.wishes(point.z, survey), slopes or self.setting.wide
+        point.stencil = self._stencil(point.z) if whole else None
         try:
-            if slopes or self.setting.wide:
-                point.stencil = self._stencil(point.z)
-                yield from self.sampler.fill(point, point)
-            else:
-                yield from self.sampler.fill(point, None)
+            self.hessians.note((yield from self.sampler.fill(point, point if whole else None, for_hessian)))
         except CallFailed:
             self.curvature.refused |= self._keeps_slopes and survey.quadratic.length(point.z - survey.z) < NEAR
             return None
@@ -150,7 +150,8 @@ class Surveyor:
         while True:
             self.anchor.stencil = self.anchor.stencil or self._stencil(self.anchor.z)
             try:
-                return (yield from self.sampler.fill(self.point, self.anchor))
+                yield from self.sampler.fill(self.point, self.anchor)
+                return
             except CallFailed as failure:
                 if self.anchor.stencil and (other := self.anchor.stencil.avoiding(self.space, failure.z)):
                     self.anchor.stencil, self.anchor.changes = other, Table()
@@ -165,7 +166,7 @@ class Surveyor:
     def _stencil(self, z: Array) -> Stencil | None:
         if not self.scale or self.sampler.own_slopes:
             return None
-        first = first_stencil(self.space, z, self.sampler.relative_noise(self.point), self._unseen)
+        first = first_stencil(self.space, z, self.sampler.relative_noise(self.point.values), self._unseen)
         if self._latest is None:
             return first
         root = self._latest.quadratic.root * ~self._unseen
