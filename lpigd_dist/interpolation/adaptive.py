@@ -10,12 +10,13 @@ from lpigd_dist.interpolation.cell import Cell, Stake, first_cell, least_nodes, 
 from lpigd_dist.interpolation.market import Offer, Pace
 from lpigd_dist.interpolation.patchwork import Moments, Patchwork, Scale
 from lpigd_dist.interpolation.plot import Plot
-from lpigd_dist.interpolation.region import SAMPLE, Region
+from lpigd_dist.interpolation.region import Region
 from lpigd_dist.interpolation.regression import narrowed
 from lpigd_dist.interpolation.sites import Sites
 from lpigd_dist.interpolation.table import Table
 
 FEW_SITES = 3  # a family with no more than this many times its first nodes is exact from the start
+MOST_NEW = 300  # nodes of a cell in one round, as its regression costs nodes³
 AUDIT_SHARE = 0.12  # of a cell's nodes
 # Misses, in predicted standard deviations:
 FAILED_AUDIT = 3.0  # of new nodes on average, that voids a cell's audit
@@ -99,13 +100,21 @@ class Interpolant:
             stakes.append(Stake(cell, goal.reshape(len(first), -1), float(exposure(second, whiten) @ by_output)))
         return stakes
 
-    def offers(self, stakes: Sequence[Stake], price: float, paid: Indices) -> list[Offer]:
+    def plain_stakes(self, table: Table, scale: Scale) -> list[Stake]:
+        """Each cell's squared error, summed over its lines."""
+        stakes = []
+        for cell in self.patchwork.cells:
+            values = scale(self.patchwork.at_nodes(table, cell.nodes)).reshape(len(cell.nodes), -1)
+            stakes.append(Stake.pointwise(cell, float(np.sum(cell.amplitudes(values) ** 2)) * len(cell.region)))
+        return stakes
+
+    def offers(self, stakes: Sequence[Stake], price: float, paid: Indices, growth: float) -> list[Offer]:
         """Each cell's further nodes. One costs `price` calls, and one call less if it is among the `paid`."""
         offers = []
         for plot, stake in zip(self._plots, stakes, strict=True):
             if stake.cost > 0 and not plot.nearly_all:
                 bonus = np.where(np.isin(plot.cell.region.candidates, paid), price / max(price - 1, 0.5), 1.0)
-                room = max(int(self._pace.growth * len(plot.cell.nodes)), 2)
+                room = max(min(int(growth * len(plot.cell.nodes)), MOST_NEW), 2)
                 offers.append(Offer(plot, stake.picks(plot.pending, bonus, self._rng), stake.cost, price, room))
         return offers
 
@@ -119,7 +128,7 @@ class Interpolant:
             cell = plot.cell
             count = max(0 if self.sharp else int(AUDIT_SHARE * len(cell.nodes)), -(-least // len(self._plots)))
             plot.add(self._least_known(cell, count // 2))
-            others = np.setdiff1d(cell.region.candidates[:SAMPLE], np.r_[cell.nodes, plot.pending])
+            others = np.setdiff1d(cell.region.candidates[: cell.region.sampled], np.r_[cell.nodes, plot.pending])
             plot.add(self._rng.permutation(others)[: count - count // 2])
         if waiting:
             self.include(suspects)
@@ -143,7 +152,7 @@ class Interpolant:
 
         Returns by how many predicted standard deviations each cell misses. One below `least_miss` is no miss.
         """
-        cells, ids = self.patchwork, np.unique(np.searchsorted(self.sites.line_start, found.lines, "right") - 1)
+        cells, ids = self.patchwork, np.unique(self.sites.owners(found.lines))
         ids, ratios = np.setdiff1d(ids, cells.nodes), np.ones(len(cells.cells))
         for index, plot in enumerate(self._plots if len(ids) else ()):
             if len(others := plot.cell.region.among(ids)):

@@ -8,7 +8,7 @@ import numpy as np
 
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.basis import Factored
-from lpigd_dist.interpolation.region import SAMPLE, STEPS, Region
+from lpigd_dist.interpolation.region import STEPS, Region
 from lpigd_dist.interpolation.regression import Regression, regress, unlearnt, usual_decay
 
 REFIT_CHANGE = 2.0  # the values' roughness may change by this factor before the decay is learnt again
@@ -16,7 +16,7 @@ UPSET = 10.0  # and by this factor at a trial step
 STUCK = 100.0  # a roughness at which the decay is suspected of being far too fast
 RESHAPE_GROWTH = 1.35  # frames and cuts are tried again when the nodes have grown by this factor
 CUT_PRICE = 2.0  # log-likelihood that a cut has to earn
-NODES_AN_AXIS, MOST_NODES = 50, 220  # beyond these a cell is cut anyway, as a regression costs nodes³
+SETTLED_FRAME = 220  # nodes, beyond which other frames cost more to try than they find
 LOST_FREEDOM = 2.0  # fitting the decay makes a few nodes look smoother than the function is
 MOST_SURPRISE = 3.0  # a larger miss has already reshaped the decay
 SKETCH = 12  # random sums over the sample that stand for the mean squared error while nodes are picked
@@ -78,12 +78,13 @@ def relearned(cell: Cell, nodes: Indices, values: Array, noise: float, surprise:
             return [cell]
     x = region.sites.coordinates(nodes)
     regression = _regress_from(before, x, values, noise)
-    most = min(NODES_AN_AXIS * region.dimension, MOST_NODES)
-    shaped_at = cell.shaped_at
+    most, shaped_at = region.most_nodes, cell.shaped_at
     if np.ptp(values, axis=0).any() and (
         len(nodes) >= min(RESHAPE_GROWTH * shaped_at, most + 1) or (surprise > 10 and len(nodes) > shaped_at)
     ):
-        regression, shaped_at = region.reframed(regression, x, values, noise), len(nodes)
+        if min(shaped_at, len(nodes)) <= SETTLED_FRAME:
+            regression = region.reframed(regression, x, values, noise)
+        shaped_at = len(nodes)
         gain, axis, position = region.best_cut(regression, x, values, noise, least_nodes(region))
         if gain > CUT_PRICE or (len(nodes) > most and np.isfinite(gain)):
             return _halves(Cell(region, nodes, regression), axis, position, values, noise, surprise, gain > CUT_PRICE)
@@ -167,7 +168,7 @@ class Stake:
     def mean_variance(self) -> float:
         cell = self.cell
         unseen = 1 - len(cell.nodes) / len(cell.region)
-        return float(cell.candidate_variance[:SAMPLE].mean() + unseen * cell.regression.white**2)
+        return float(cell.candidate_variance[: cell.region.sampled].mean() + unseen * cell.regression.white**2)
 
     @cached_property
     def cost(self) -> float:
@@ -180,7 +181,7 @@ class Stake:
         """
         cell, white = self.cell, self.cell.regression.white**2
         doubt, variance, candidates = cell.candidate_doubt, cell.candidate_variance.copy(), cell.region.candidates
-        sample = doubt[:SAMPLE]
+        sample = doubt[: cell.region.sampled]
         sketch = sample.T @ rng.choice([-1.0, 1.0], (len(sample), SKETCH))
         covariance = doubt @ np.hstack([self._reach, sketch * np.sqrt(self.exposure / (len(sample) * SKETCH))])
         unused = ~np.isin(candidates, cell.nodes)

@@ -9,14 +9,13 @@ from lpigd_dist.interpolation.plot import Plot
 
 @dataclass(frozen=True)
 class Pace:
-    """How much is asked for in one round."""
+    """How readily nodes are asked for that the next round might have shown to be needless."""
 
-    growth: float  # of a cell's nodes
     outrun: float  # no node is bought that gains this much less than one that has to wait for the next round
     strays: int  # sites of one cell that an audit may make nodes
 
 
-FRUGAL, EAGER = Pace(0.6, 8.0, 4), Pace(4.0, 1000.0, 16)  # to save calls, and to save rounds
+FRUGAL, EAGER = Pace(8.0, 4), Pace(1000.0, 16)  # to save calls, and to save rounds
 
 
 @dataclass

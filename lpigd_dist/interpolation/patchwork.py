@@ -9,10 +9,12 @@ import numpy as np
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.basis import Factored
 from lpigd_dist.interpolation.cell import Cell, adapted
+from lpigd_dist.interpolation.region import SAMPLE
 from lpigd_dist.interpolation.sites import Sites
 from lpigd_dist.interpolation.table import Table
 
 SHARD_LINES = 4096  # small enough for a shard's terms to stay in the processor's cache
+LOW_TERMS = 30  # of a cell: enough to show a misfit, and few enough for its sample to tell apart
 KEPT_SITES = 2**16  # terms are kept for the first sites, and rebuilt in each pass for the rest
 
 Scale = Callable[[Array], Array]  # (nodes, lines, ...) values to (nodes, lines, q, a), in units where all matter alike
@@ -64,6 +66,19 @@ class Patchwork:
 
     def no_moments(self) -> Moments:
         return Moments([0.0] * len(self.cells), [0.0] * (len(self.cells) + 1))
+
+    def smooth_part(self, moments: Moments) -> float:
+        """The low terms of a sensitivity with b = 1, as χ² less what noise would give. Exact sites count whole."""
+        total = float(len(self.sites.lines(self.exact)) * np.size(moments.second[-1]))
+        for cell, first, second in zip(self.cells, moments.first, moments.second, strict=False):
+            if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+                sample = cell.region.outline[:SAMPLE]
+                terms = cell.regression.basis(sample)[: min(len(cell.nodes), LOW_TERMS)]
+                left, sizes, _ = np.linalg.svd(terms / np.sqrt(len(sample)), full_matrices=False)
+                seen = sizes > 1e-3 * sizes[0]
+                sums = ((left[:, seen] / sizes[seen]).T @ first[: len(terms)]).reshape(seen.sum(), -1, len(second))
+                total += np.sum(sums**2 * sums.shape[1] / (second.ravel() + 1e-300) - 1)
+        return max(total, 0.0)
 
     def shard(self, start: int, stop: int) -> "Shard":
         sites, parts = self.sites, []

@@ -13,7 +13,8 @@ from lpigd_dist.interpolation.basis import FEW_LEVELS, Frame, input_frame, usefu
 from lpigd_dist.interpolation.regression import Regression, regress, usual_decay
 from lpigd_dist.interpolation.sites import Sites
 
-SAMPLE = 600  # sites that stand for a cell, as candidate nodes and for its mean error
+NODES_AN_AXIS, MOST_NODES = 50, 400  # beyond these a cell is cut anyway, as a regression costs nodes³
+SAMPLE = 600  # at the least, sites that stand for a cell: as candidate nodes and for its mean error
 OUTERMOST = 100  # more candidates from the rim, which a random sample misses
 RIM_DIRECTIONS = 24
 HULL_SITES, HULL_INPUTS = 200_000, 3  # beyond these a hull takes too long, and a sample's rim stands for it
@@ -51,22 +52,31 @@ class Region:
         """The inputs that vary here."""
         return int(np.count_nonzero(self.top_degree))
 
+    @property
+    def most_nodes(self) -> int:
+        return min(NODES_AN_AXIS * self.dimension, MOST_NODES)
+
+    @property
+    def sampled(self) -> int:
+        """How many of the `candidates` are a fair sample."""
+        return max(SAMPLE, 3 * self.most_nodes)
+
     @cached_property
     def plain_frame(self) -> Frame:
         return input_frame(self.x, self.top_degree, np.zeros(0, np.intp))
 
     @cached_property
     def candidates(self) -> Indices:
-        """A fair sample of up to SAMPLE members, then the outermost of the rest."""
-        if len(self) <= SAMPLE + OUTERMOST:
+        """A fair sample of the members, then the outermost of the rest."""
+        if len(self) <= self.sampled + OUTERMOST:
             return self.members
         u = self.plain_frame(self.x)
-        rounded = _rounded(u)[SAMPLE:]
+        rounded = _rounded(u)[self.sampled :]
         far = np.argpartition(np.einsum("ij,ij->i", rounded, rounded), -OUTERMOST)[-OUTERMOST:]
         directions = np.random.default_rng(0).normal(size=(RIM_DIRECTIONS, rounded.shape[1]))
-        reaches = chain(u[SAMPLE:].T, (rounded @ direction for direction in directions))
+        reaches = chain(u[self.sampled :].T, (rounded @ direction for direction in directions))
         rim = [end for reach in reaches for end in (reach.argmin(), reach.argmax())]
-        return self.members[np.r_[:SAMPLE, SAMPLE + np.union1d(far, rim)]]
+        return self.members[np.r_[: self.sampled, self.sampled + np.union1d(far, rim)]]
 
     def corners(self, most: int) -> Indices:
         """The corners of the members' convex hull; if there are too many, the most prominent ones."""

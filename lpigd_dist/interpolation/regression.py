@@ -30,6 +30,7 @@ SLOWEST_DECAY = 0.02
 LARGEST_MOVE = 1.5  # of one number of the decay in one scoring step
 BLOCK = 64  # of LAPACK's workspace, for each column
 SETTLED = 0.2  # a gain in log-likelihood that is not worth another step
+MANY_NODES = 80  # with more, a step costs so much that it has to gain more
 
 # What is believed before any value is seen: each degree halves a term, give or take a lot.
 USUAL_DECAY, SHARED_SPREAD, AXIS_SPREAD, ENTRY_SPREAD = 0.7, 1.0, 0.7, 1.5
@@ -83,10 +84,10 @@ def regress(frame: Frame, x: Array, values: Array, noise: float, decay: Array, s
     The columns share it, so the largest have the most say. `noise` is the norm of the noise in one node's values.
     """
     evidence = _Evidence(frame, frame(x), values, noise)
-    best = evidence.weigh(decay)
+    best, settled = evidence.weigh(decay), SETTLED * max(len(x) / MANY_NODES, 1.0) ** 2
     for _ in range(steps if evidence.spread > 1e-140 else 0):
         move, promised = evidence.scoring_step(best)
-        if promised < SETTLED:
+        if promised < settled:
             break
         trial = evidence.weigh(best.decay + move)
         if trial.misfit > best.misfit:
@@ -94,7 +95,7 @@ def regress(frame: Frame, x: Array, values: Array, noise: float, decay: Array, s
         gain = best.misfit - trial.misfit
         if gain > 0:
             best = trial
-        if gain < SETTLED:
+        if gain < settled:
             break
     return best
 

@@ -34,6 +34,10 @@ class Sites:
         chosen = self.x.take(ids, axis=0)
         return chosen if len(self.continuous) == chosen.shape[1] else chosen[:, self.continuous]
 
+    def owners(self, lines: Indices) -> Indices:
+        """The site of each of these lines."""
+        return lines if self.along is None else np.searchsorted(self.line_start, lines, "right") - 1
+
     def lines(self, ids: Indices) -> Indices:
         """The lines of these sites, one site after another."""
         if self.along is None:

@@ -20,6 +20,10 @@ class Table:
     def holds(self, lines: Indices) -> Mask:
         return np.isin(lines, self.lines)
 
+    def without(self, lines: Indices) -> "Table":
+        kept = ~np.isin(self.lines, lines)
+        return Table(self.lines[kept], self.data[kept])
+
     def plus(self, lines: Indices, data: Array) -> "Table":
         """With these lines too. A line that is already here keeps its value."""
         if not len(lines):

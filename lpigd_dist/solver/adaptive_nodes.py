@@ -27,12 +27,17 @@ SAMPLED_ABOVE = 3 * KEPT_SITES  # with more sites, the search finds its way on a
 UNCANCELLED, UNCANCELLED_SLOPES = 0.1, 0.5  # errors are never trusted to cancel in the sum to below this share
 ALIGNED = 0.3  # the correlation of δf with δJ, whose product does not cancel: what nodes miss, they miss in both
 MARGIN, SHARP_MARGIN = 1.6, 2.5  # a decay fitted to few nodes understates the error, and more so beside a kink
+GROWTH = 0.6  # of a cell's nodes in one round
+BUSY_GROWTH, IDLE_GROWTH = 1.2, 4.0  # the least and the most with many workers
+CALLS_A_WORKER = 8  # that new nodes may add to a round before the least applies
 AUDITS = 3  # at the least
 NODES_A_SUSPECT, MOST_SUSPECTS = 12, 6  # an audit also takes the rows that pull hardest against the interpolant
 MATERIAL = 0.3  # times the tolerance: a smaller miss, against a typical residual or slope, is no reason to look closer
 LOOSEST_AUDIT = 0.2  # a looser tolerance is audited as this one, since a small miss can betray a large feature
 BEYOND_NOISE = 6.0  # a miss within this many times the oracle's noise is no miss either
 FIRST_CALLS_A_WORKER, MOST_FIRST = 4, 64  # idle workers buy first nodes, which saves a round or two
+NOISE_PULL = 1.5  # of pure noise on a function of norm 1, with a margin
+MISFIT_PULL = 0.4  # the share of a wrong model's misfit that such a function may line up with
 ONE = np.ones((1, 1))
 
 
@@ -48,6 +53,7 @@ class AdaptiveNodes:
         limit = KEPT_SITES if len(self.sites) > SAMPLED_ABOVE and not len(cells.exact) else len(self.sites)
         self.weights = AdaptiveWeights(cells, None, measured.take(self.sites.rows) if measured else None, limit)
         self._stakes: tuple[list[Stake], list[Stake]] = [], []
+        self._plain: list[Stake] = []
         self._suspects = self._witnesses = self._tested = EMPTY
         self._rank, self._own_slopes, self._searched = len(setting.space), False, False
 
@@ -96,23 +102,31 @@ class AdaptiveNodes:
         self._stakes = values, slopes
         from_slopes = sum(stake.exposed(UNCANCELLED_SLOPES**2).cost for stake in slopes)
         total = max(at_exact + from_slopes + sum(stake.cost for stake in values), floor)
-        return Doubt(
-            sqrt(total), sqrt(floor), sqrt(blur), sqrt(from_slopes), sharp, self.weights.limit / len(self.sites)
-        )
+        share, pull = self.weights.limit / len(self.sites), self._pull(found)
+        doubt = Doubt(sqrt(total), sqrt(floor), sqrt(blur), sqrt(from_slopes), sharp, share, pull)
+        return replace(doubt, loss=self._loss_error(known, pull)) if self._setting.method.starts > 1 else doubt
 
     def refine(self, goal: float, blur: float) -> bool:
-        values, slopes = self._stakes
+        (values, slopes), growth = self._stakes, self._growth
         price, paid = 1.0 if self._own_slopes else len(self._setting.space) + 1.0, self._values.wanted
         for_slopes = []
         if self._slopes is not None:
             blurred = [Stake.pointwise(stake.cell, stake.exposure) for stake in slopes]
-            buy(self._slopes.offers(blurred, price, paid), blur**2 * self._rank, self._pace)
+            buy(self._slopes.offers(blurred, price, paid, growth), blur**2 * self._rank, self._pace)
             if self._slopes.pending and self._slopes.rough:  # the data may show a feature that no node has met
                 self._slopes.include(self._suspects[:1])
             self._values.include(self._slopes.wanted)
-            for_slopes = self._slopes.offers([s.exposed(UNCANCELLED_SLOPES**2) for s in slopes], price, paid)
-        buy(self._values.offers(values, 1.0, EMPTY) + for_slopes, goal**2, self._pace)
+            for_slopes = self._slopes.offers([s.exposed(UNCANCELLED_SLOPES**2) for s in slopes], price, paid, growth)
+        buy(self._values.offers(values, 1.0, EMPTY, growth) + for_slopes, goal**2, self._pace)
         return self._pending
+
+    def refine_loss(self, share: float) -> Indices:
+        offers = self._values.offers(self._plain, 1.0, EMPTY, self._growth)
+        buy(offers, share**2 * sum(offer.cost for offer in offers), self._pace)
+        return self._values.wanted
+
+    def adopt(self, ids: Indices) -> None:
+        self._values.include(ids)
 
     def audit(self, thorough: bool) -> bool:
         if thorough and not self._searched:
@@ -143,6 +157,28 @@ class AdaptiveNodes:
     @property
     def _pending(self) -> bool:
         return any(interpolant.pending for interpolant in self._interpolants)
+
+    @property
+    def _growth(self) -> float:
+        """Many workers buy far ahead only while rounds are short, or to corner a kink, which takes many rounds."""
+        if not self._setting.wide:
+            return GROWTH
+        differenced = len(self._slopes.wanted) if self._slopes and not self._own_slopes else 0
+        calls = len(self.weights.nodes) + differenced * len(self._setting.space)
+        room = np.inf if self._values.sharp else CALLS_A_WORKER * self._setting.width / calls
+        return float(np.clip(room, BUSY_GROWTH, IDLE_GROWTH))
+
+    def _loss_error(self, known: Known, pull: float) -> float:
+        self._plain = self._values.plain_stakes(known.values, known.scaled)
+        rows_a_line = len(self.sites.rows) / self.sites.line_start[-1]
+        missed = MARGIN * sqrt(rows_a_line * sum(stake.cost for stake in self._plain))
+        return missed * (pull + missed / 2)
+
+    def _pull(self, found: Sensitivities) -> float:
+        """Residuals that are noise cancel against any smooth function. Those of a wrong model do not."""
+        if self._slopes is None or found.slopes is None:
+            return np.inf
+        return float(np.hypot(NOISE_PULL, MISFIT_PULL * sqrt(self._slopes.patchwork.smooth_part(found.slopes))))
 
     def _checked_stakes(self, known: Known, found: Sensitivities) -> tuple[list[Stake], list[Stake], Array]:
         """The stakes of the values and of the slopes, raised by what audits have found, and the cost of noise."""

@@ -66,7 +66,7 @@ class AdaptiveWeights:
         if not self.sensitive:
             return Sums.total(parts)
         strength, lines = np.concatenate(pulls, axis=1)
-        suspects = np.searchsorted(self.sites.line_start, lines[np.argsort(-strength)[:SUSPECTS]], "right") - 1
+        suspects = self.sites.owners(lines[np.argsort(-strength)[:SUSPECTS]])
         return replace(Sums.total(parts), moments=Sensitivities(of_values, of_slopes, suspects))
 
     def gradient(self, values: Table) -> Array:

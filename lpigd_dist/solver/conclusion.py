@@ -11,8 +11,12 @@ from lpigd_dist.solver.problem import Solution
 from lpigd_dist.solver.robust import Scores
 from lpigd_dist.solver.search import Standing, Status
 from lpigd_dist.solver.setting import Setting
+from lpigd_dist.solver.space import Space
+from lpigd_dist.solver.survey import Survey
 
 INVOLVED = 0.02  # a parameter with this share in a direction that changes nothing is not identified
+VANISHED = 0.5  # the rows' scatter, in units of the least that working precision resolves
+SETTLED = 1e-5  # of a parameter's size
 UNDERSTATED = 1.5  # robust standard errors this much larger than the plain ones need saying
 
 
@@ -30,6 +34,16 @@ def inverted(hessian: Hessian, free: Mask) -> Inverse:
     seen = values > FLAT
     whiten = directions[:, seen] / np.sqrt(values[seen]) / lengths[:, None]
     return Inverse(whiten, np.linalg.norm(directions[:, ~seen], axis=1) > INVOLVED, bool((values < -1e-3).any()))
+
+
+def fades_away(survey: Survey, inverse: Inverse, space: Space) -> bool:
+    """Whether every row's gradient has vanished although theta has not settled, as it would have on exact data."""
+    assert survey.sums.root is not None
+    scatter = np.linalg.norm(np.dot(survey.sums.root, survey.model.whiten))
+    if scatter > VANISHED or space.held(survey.z, survey.sums.gradient).all():
+        return False
+    step = inverse.whiten @ (survey.sums.gradient @ inverse.whiten)
+    return bool(inverse.unidentified.all() or (np.abs(step) > SETTLED * space.sizes(survey.z)).any())
 
 
 def unstarted(setting: Setting) -> Solution:

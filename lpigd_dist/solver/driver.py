@@ -9,7 +9,7 @@ from lpigd_dist.calls import Calls, Replies
 from lpigd_dist.errors import JobError
 from lpigd_dist.interpolation.shards import InCoordinator, ShardRunner
 from lpigd_dist.solver.caller import LARGEST, Caller
-from lpigd_dist.solver.conclusion import Inverse, conclude, inverted, unstarted
+from lpigd_dist.solver.conclusion import Inverse, conclude, fades_away, inverted, unstarted
 from lpigd_dist.solver.layout import own_sites, shared_sites
 from lpigd_dist.solver.problem import Iteration, Method, Problem, Solution
 from lpigd_dist.solver.reducer import Measured, Reducer
@@ -97,6 +97,9 @@ class Solver:
             return ending
         if self._inverse and self._inverse.saddle:
             return "stalled", "the gradient is zero here, but this is no minimum; try another start"
+        to_tolerance = self._setting.method.epsilon is None  # a loss without a minimum can still come within epsilon
+        if self._inverse and to_tolerance and search.steps and fades_away(survey, self._inverse, space):
+            return "stalled", "the loss only flattens out, as it does for classes that can be separated; add a prior"
         if survey.sums.tally:
             rank = survey.quadratic.axes.whiten.shape[1]
             if rank == 0:

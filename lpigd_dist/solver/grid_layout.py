@@ -101,7 +101,7 @@ class Layout:
     def block(self, lines: Indices) -> Block:
         """For these lines of the rows' sites."""
         own, (low, high), m = self.own, self._range, self.grid.points
-        ids = lines if own.along is None else np.searchsorted(own.line_start, lines, "right") - 1
+        ids = own.owners(lines)
         unit = (1 + (m - 1) * (own.x[np.ix_(ids, self.gridded)] - low) / (high - low)) / m
         first = self._column_start[self._strata[1][ids] * self.grid.size(len(self.gridded))]
         stride = own.line_start[ids + 1] - own.line_start[ids]

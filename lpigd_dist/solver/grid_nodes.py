@@ -84,6 +84,12 @@ class GridNodes:
             del self._assessor
         return layout is not None
 
+    def refine_loss(self, share: float) -> Indices:
+        return EMPTY
+
+    def adopt(self, ids: Indices) -> None:
+        """A grid has no use for other nodes."""
+
     def audit(self, thorough: bool) -> bool:
         if self._audited or self._assessor.weights.exact or self._assessor.weights is not self.weights:
             return False

@@ -1,6 +1,7 @@
 """A gradient oracle's Hessian, from differences of the interpolated gradient.
 
-The standard errors need one. Many workers also take one along with a step, which saves the steps that would learn it.
+The standard errors need one, and taken a little early it also gives the last step without a call. Many workers take
+one along with each step while that is cheap, which saves the steps that would learn it.
 """
 
 from collections.abc import Callable
@@ -17,9 +18,13 @@ from lpigd_dist.solver.sampler import Sampler
 from lpigd_dist.solver.setting import Setting
 from lpigd_dist.solver.survey import Survey
 
-PRECISE = 0.004  # times √n standard errors: an error in the weights, or a move, that changes a Hessian by about 2%
-EARLY, LAST = 8.0, 4.0  # times that: distances at which many workers keep the weights for one, and take it
+PRECISE = 0.004  # times √n standard errors: weights with no larger error give a Hessian to about 2%
+# Distances from the answer, as multiples of that:
+NEARBY, WIDE_NEARBY = 2.0, 8.0  # within which weights are kept for the Hessian, by few workers and by many
+LAST = 4.0  # within which many workers take it along with a step
+MOVED = 3.0  # over which it holds
 CALLS_A_WORKER = 8  # the most that a Hessian may add to a round, if it only steers
+UNSEEN_MISS, LEAST_MISS = 2.0, 0.05  # a Newton step's relative error: times that of the last move, and at the least
 FLAT = 1e-6  # of the largest eigenvalue, with a unit diagonal: as little as one-sided differences resolve
 
 
@@ -67,15 +72,18 @@ class Hessians:
     def __init__(self, setting: Setting, sampler: Sampler) -> None:
         self._setting, self._sampler, rows = setting, sampler, len(setting.problem.x)
         self._applies = setting.measured is None and has_covariance(len(setting.space), rows)
-        self._precise = PRECISE * np.sqrt(rows)
+        # The paper's optimisers, and its epsilon, go by the gradient alone.
+        self._steers = self._applies and setting.method.optimizer in ("auto", "lbfgs") and not setting.method.epsilon
+        self._precise, self._share = PRECISE * np.sqrt(rows), 1.0
         self._weights: Weights | None = None  # the first, and so the cheapest, that are good enough for standard errors
+        self._tried: Weights | None = None  # by `ahead`
         self._probe: _Probe | None = None
         self.latest: Hessian | None = None
 
     def wishes(self, z: Array, survey: Survey | None) -> list[Wish]:
         """What to add to the round that tries z: a cheap Hessian, or a precise one if the search may end there."""
         self._probe = None
-        if not (self._applies and self._setting.wide):
+        if not (self._steers and self._setting.wide):
             return []
         affordable = CALLS_A_WORKER * self._setting.width / len(z)
         if len(wanted := self._sampler.nodes.wanted()[0]) <= affordable:
@@ -89,12 +97,14 @@ class Hessians:
             self._probe.moved = [answer.values for answer in answers]
 
     def follow(self, survey: Survey) -> None:
-        reach = EARLY if self._setting.wide else 1.0
+        reach = WIDE_NEARBY if self._setting.wide else NEARBY
         error = np.hypot(survey.doubt.error, survey.model.distance / reach)
         if error > 4 * self._precise or survey.doubt.share < 1:
             self._weights = None
         elif error <= self._precise and self._weights is None:
             self._weights = survey.weights
+        if survey.doubt.share != self._share:  # a sample's Hessian is that much smaller
+            self.latest, self._share = None, survey.doubt.share
         probe, self._probe = self._probe, None
         if probe and probe.moved and probe.stencil.z is survey.z:
             self.latest = self._assembled(probe, probe.weights or survey.weights, survey.values)
@@ -113,6 +123,31 @@ class Hessians:
         probe.moved = [answer.values for answer in answers]
         return self._assembled(probe, weights, survey.values.plus(base.values.lines, base.values.data))
 
+    def ahead(self, survey: Survey) -> Asking[bool]:
+        """Take the one for the standard errors as soon as it can be had, for it also saves the last steps."""
+        due = self._steers and self._weights is not None and self._tried is not self._weights
+        if not due or self._setting.wide or self._serves(survey):
+            return False
+        self._tried = self._weights
+        self.latest = (yield from self.for_errors(survey)) or self.latest
+        return True
+
+    def last_step(self, survey: Survey, move: Array, change: Array) -> tuple[Array, float] | None:
+        """Newton's step, to be taken without a call, and the distance that it leaves.
+
+        The last `move`, and its `change` of the gradient, test the Hessian.
+        """
+        hessian, space, whiten = self.latest, self._setting.space, survey.model.whiten
+        if not (hessian and self._steers and self._serves(survey) and hessian.curves_upwards) or survey.doubt.sharp:
+            return None
+        gradient, held = survey.sums.gradient, space.held(survey.z, survey.sums.gradient)
+        z = survey.z - hessian.solver(~held)(gradient)
+        still_held = space.held(z, gradient + hessian.matrix @ (z - survey.z))
+        if ((z < space.low) | (z > space.high) | (still_held != held)).any():
+            return None
+        missed = np.linalg.norm((change - hessian.matrix @ move) @ whiten) / (np.linalg.norm(change @ whiten) + 1e-300)
+        return z, max(UNSEEN_MISS * float(missed), LEAST_MISS) * survey.model.distance
+
     def _plan(self, z: Array, survey: Survey | None, nodes: Indices, weights: Weights | None) -> list[Wish]:
         self._probe = _Probe(nodes, self._stencil(z, survey), weights)
         return self._probe.wishes
@@ -129,4 +164,4 @@ class Hessians:
         if latest is None or self._weights is None or len(latest.weights.nodes) < len(self._weights.nodes):
             return False
         moved = np.linalg.norm(latest.matrix @ (survey.z - latest.z) @ survey.model.whiten)
-        return bool(moved <= self._precise)
+        return bool(moved <= MOVED * self._precise)

@@ -35,7 +35,7 @@ def shared_sites(caller: Caller, own: Sites, seed: int) -> Asking[Sites]:
     tested = np.union1d(np.arange(TESTED - 1), [latest_start, np.argmin(np.diff(own.line_start))])
     rows = np.concatenate([own.rows[own.row_span(site, site + 1)] for site in tested])
     own_lines, common_lines = (sites.row_line[np.argsort(sites.rows)][rows] for sites in (own, common))
-    twins = np.unique(np.searchsorted(common.line_start, common_lines, "right") - 1)
+    twins = np.unique(common.owners(common_lines))
     (apart,) = yield from caller.ask(own, [(tested, caller.space.start)])
     try:
         (together,) = yield from caller.ask(common, [(twins, caller.space.start)])

@@ -1,7 +1,8 @@
 """What the search needs from any kind of nodes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import hypot
 from typing import Protocol
 
 import numpy as np
@@ -56,6 +57,16 @@ class Doubt:
     from_slopes: float = 0.0  # the part that makes the gradient disagree with the loss
     sharp: bool = False  # the oracle has a kink or a jump
     share: float = 1.0  # of the sites that were summed; the standard errors above are that sample's
+    pull: float = np.inf  # how far the residuals move the answer through a smooth error of norm 1 in that Jacobian
+    carried: float = 0.0  # the part of `error` that differences at every node would remove
+    loss: float = 0.0  # how far the summed loss may be off, in units of log-likelihood
+
+    def with_carried(self, blur: float) -> "Doubt":
+        """For slopes that have this much more error, since they were carried and not differenced."""
+        carried = blur * self.pull
+        return replace(
+            self, error=hypot(self.error, carried), from_slopes=hypot(self.from_slopes, carried), carried=carried
+        )
 
 
 NO_DOUBT = Doubt(0.0)
@@ -108,6 +119,15 @@ class Nodes(Protocol):
 
     def refine(self, goal: float, blur: float) -> bool:
         """Want more nodes, toward this error and blur from the last `doubt`. False if there are none to be had."""
+
+    def refine_loss(self, share: float) -> Indices:
+        """Want more values, to leave this share of their error at all rows, even where theta does not feel it.
+
+        Returns the sites that have or want one, if other searches can `adopt` them.
+        """
+
+    def adopt(self, ids: Indices) -> None:
+        """Want values at these sites too."""
 
     def audit(self, thorough: bool) -> bool:
         """Want rows that were not nodes, to test the estimate. False if that has been done since `forget_audits`."""

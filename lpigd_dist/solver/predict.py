@@ -6,7 +6,6 @@ import numpy as np
 
 from lpigd_dist.calls import Array
 from lpigd_dist.interpolation.adaptive import Interpolant
-from lpigd_dist.interpolation.cell import Stake
 from lpigd_dist.interpolation.market import FRUGAL, buy
 from lpigd_dist.interpolation.patchwork import shard_spans
 from lpigd_dist.interpolation.table import Table
@@ -16,8 +15,7 @@ from lpigd_dist.solver.nodes import EMPTY
 from lpigd_dist.solver.problem import Problem
 from lpigd_dist.solver.space import Space
 
-FIRST_NODES, AUDITS = 16, 8
-PACE = replace(FRUGAL, growth=1.0)
+FIRST_NODES, AUDITS, GROWTH = 16, 8, 1.0
 SAFETY = 0.5  # of the accuracy, that the estimate has to reach
 
 
@@ -29,7 +27,7 @@ def predict(problem: Problem, theta: Array, accuracy: Array) -> Asking[Array]:
     if not exact:
         sites = yield from shared_sites(caller, sites, 0)
     interpolant, table = (
-        Interpolant(sites, len(sites) if exact else FIRST_NODES, PACE, np.random.default_rng(0)),
+        Interpolant(sites, len(sites) if exact else FIRST_NODES, FRUGAL, np.random.default_rng(0)),
         Table(),
     )
     witnesses = EMPTY
@@ -42,15 +40,15 @@ def predict(problem: Problem, theta: Array, accuracy: Array) -> Asking[Array]:
         (answer,) = yield from caller.ask(sites, [(wanted[~table.holds(sites.line_start[wanted])], caller.space.start)])
         table = table.plus(answer.values.lines, answer.values.data)
         interpolant.learn(table, scaled, 0.0)
-        cells, stakes = interpolant.patchwork, []
-        for cell, ratio in zip(cells.cells, interpolant.check(table, table, scaled, 1.0), strict=True):
-            values = scaled(cells.at_nodes(table, cell.nodes))
-            size = np.sum(cell.amplitudes(values.reshape(len(values), -1)) ** 2) / values.shape[1]
-            stakes.append(Stake.pointwise(cell, size * len(cell.region) / len(sites)).scaled(ratio))
-        buy(interpolant.offers(stakes, 1.0, EMPTY), SAFETY**2, PACE)
+        ratios = interpolant.check(table, table, scaled, 1.0) / np.sqrt(sites.line_start[-1])
+        stakes = [
+            stake.scaled(ratio) for stake, ratio in zip(interpolant.plain_stakes(table, scaled), ratios, strict=True)
+        ]
+        buy(interpolant.offers(stakes, 1.0, EMPTY, GROWTH), SAFETY**2, FRUGAL)
         witnesses = EMPTY if interpolant.pending else interpolant.audit(AUDITS, EMPTY, interpolant.rough)[1]
         if not interpolant.pending and not len(witnesses):
             break
+    cells = interpolant.patchwork
     coefficients, outputs = cells.coefficients(table), np.empty((len(sites.rows), len(accuracy)))
     for start, stop in shard_spans(sites, len(sites)):
         span, shard = sites.row_span(start, stop), cells.shard(start, stop)

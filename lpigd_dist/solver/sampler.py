@@ -62,12 +62,27 @@ class Sampler:
 
         Returns the answers to `also`.
         """
-        sites = self.nodes.sites
         valued, sloped = self.nodes.wanted() if anchor else (self.nodes.weights.nodes, EMPTY)
+        return (yield from self._get(point, anchor, valued, sloped, self.nodes.tested(), also))
+
+    def difference(self, point: Point, ids: Indices) -> Asking[None]:
+        """Slopes at these nodes alone."""
+        yield from self._get(point, point, ids, ids, EMPTY, ())
+
+    def _get(
+        self,
+        point: Point,
+        anchor: Point | None,
+        valued: Indices,
+        sloped: Indices,
+        tested: Indices,
+        also: Sequence[Wish],
+    ) -> Asking[list[Answer]]:
+        sites = self.nodes.sites
         stencil = anchor.stencil if anchor else None
         wishes = [(self._missing(point.values, valued), point.z)]
         if anchor and stencil:
-            sloped, tested = self._missing(anchor.slopes, sloped), self._missing(anchor.changes, self.nodes.tested())
+            sloped, tested = self._missing(anchor.slopes, sloped), self._missing(anchor.changes, tested)
             based = self._missing(anchor.values, np.union1d(sloped, tested))
             based = np.setdiff1d(based, valued) if anchor is point else based
             wishes += [(based, anchor.z), (tested, anchor.z + stencil.heading), *((sloped, z) for z in stencil.points)]

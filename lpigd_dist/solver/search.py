@@ -11,7 +11,7 @@ from lpigd_dist.solver import goal
 from lpigd_dist.solver.caller import Asking
 from lpigd_dist.solver.curvature import NEAR
 from lpigd_dist.solver.methods import NODES, OPTIMIZERS
-from lpigd_dist.solver.metric import Quadratic
+from lpigd_dist.solver.metric import Quadratic, Scatter
 from lpigd_dist.solver.setting import Setting
 from lpigd_dist.solver.survey import Survey, Trial
 from lpigd_dist.solver.surveyor import Surveyor
@@ -41,6 +41,7 @@ class Standing:
     survey: Survey
     z: Array
     error: float
+    ahead: float  # the distance that steps with calls have yet to cover
 
 
 Run = Generator[Calls | Standing, Any, Ending]
@@ -59,12 +60,16 @@ class Search:
     def run(self) -> Run:
         """Yields rounds of calls, and the standing after each survey."""
         while True:
-            survey = yield from self.surveyor.look()
-            self._age_audits(survey)
-            self.standing = self._stand(survey)
-            yield self.standing
+            yield (yield from self.look())
+            assert self.standing is not None  # a race may have looked again
             if ending := (yield from self._advance(self.standing)):
                 return ending
+
+    def look(self) -> Asking[Standing]:
+        survey = yield from self.surveyor.look()
+        self._age_audits(survey)
+        self.standing = self._stand(survey)
+        return self.standing
 
     def _advance(self, standing: Standing) -> Asking[Ending | None]:
         """End, or change the nodes, the slopes or theta for the next survey."""
@@ -76,7 +81,7 @@ class Search:
         if max(distance, doubt.error) < np.sqrt(len(survey.z)) + target and self.nodes.widen():
             return None
         if standing.error <= target and not self._counting and doubt.blur <= self._bearable_blur(survey, target):
-            if self.surveyor.renew_for_errors() or (yield from self._challenge(survey, too_noisy)):
+            if self.surveyor.renew_for_errors(STALE_SHARE * target) or (yield from self._challenge(survey, too_noisy)):
                 return None
             hidden = "" if self.setting.space.start.all() else ", or a start of 0 hides how small a parameter is"
             return ("converged", "") if standing.error <= tolerance else ("stalled", f"the oracle is too noisy{hidden}")
@@ -84,21 +89,28 @@ class Search:
             return "budget", f"its {method.iterations} iterations are used up"
         if self.steps >= self.optimizer.most_steps and not self._counting:
             return "stalled", f"{self.steps} steps were not enough"
-        obstacle = yield from self._improve(survey, target)
+        if (yield from self.surveyor.hessians.ahead(survey)):
+            return None
+        obstacle = yield from self._improve(standing, target)
         if obstacle is None or (standing.error <= tolerance and self.nodes.audit(False)):
             return None
         return ("converged", "") if standing.error <= tolerance else ("stalled", obstacle)
 
-    def _improve(self, survey: Survey, target: float) -> Asking[str | None]:
+    def _improve(self, standing: Standing, target: float) -> Asking[str | None]:
         """Refine, renew the slopes or step, whichever is due. Returns what stands in the way if none can help."""
-        surveyor, doubt, distance, wide = self.surveyor, survey.doubt, survey.model.distance, self.setting.wide
+        surveyor, survey, distance, wide = self.surveyor, standing.survey, standing.ahead, self.setting.wide
+        doubt = survey.doubt
         bearable = max(INTERPOLATION_SHARE * target / surveyor.curvature.leverage, WORTH_A_STEP * distance)
         coarse = doubt.error > bearable or doubt.blur > self._bearable_blur(survey, target)
         if coarse and doubt.from_slopes > doubt.error / 2 and (yield from surveyor.remeasure_noise(suspected=False)):
             return None
-        refined = (coarse or wide) and self._refine(survey, target)
+        if coarse and doubt.carried > bearable / 2:
+            surveyor.renew(STALE_SHARE * target)
+            return None
+        refined = (coarse or wide) and self._refine(survey, distance, target)
         # Many workers can take a doubtful step in the same round as the new nodes.
-        hopeful = wide and distance > max(doubt.error, target) / 2 and (doubt.blur < FAR_BLUR or distance > doubt.error)
+        bold = doubt.sharp and distance > doubt.error  # a kink's blur lasts for many rounds, and misleads little
+        hopeful = wide and distance > max(doubt.error, target) / 2 and (doubt.blur < FAR_BLUR or bold)
         if surveyor.renew_for_steps(STALE_SHARE * target) or (coarse and refined and not hopeful):
             return None
         counting = self._counting
@@ -125,7 +137,12 @@ class Search:
             self.best_rank = max(self.best_rank, model.axes.whiten.shape[1])
             move, left = curvature.last_step(survey, self.surveyor.anchor)
             z = np.select([move <= model.low, move >= model.high], [space.low, space.high], z + move)
-        return Standing(survey, z, survey.over_all_rows(np.hypot(survey.doubt.error * curvature.leverage, left)))
+        elif self.surveyor.moves:
+            stepped = self.surveyor.hessians.last_step(survey, *self.surveyor.moves[-1])
+            z, left = stepped if stepped and stepped[1] < left else (z, left)
+        settled = isinstance(model, Scatter) and left <= STALE_SHARE * self.setting.method.tolerance
+        error = survey.over_all_rows(np.hypot(survey.doubt.error * curvature.leverage, left))
+        return Standing(survey, z, error, left if settled else model.distance)
 
     def _age_audits(self, survey: Survey) -> None:
         model, doubt = survey.model, survey.doubt
@@ -140,8 +157,8 @@ class Search:
     def _bearable_blur(self, survey: Survey, target: float) -> float:
         return NEAR_BLUR if survey.model.distance < max(1.0, target) else FAR_BLUR
 
-    def _refine(self, survey: Survey, target: float) -> bool:
-        distance, last = survey.model.distance, AIM * INTERPOLATION_SHARE * target / self.surveyor.curvature.leverage
+    def _refine(self, survey: Survey, distance: float, target: float) -> bool:
+        last = AIM * INTERPOLATION_SHARE * target / self.surveyor.curvature.leverage
         if not self.setting.wide:
             aim = max(last, AIM * WORTH_A_STEP * distance, DEEPEST * survey.doubt.error)
             refined = self.nodes.refine(aim, AIM * self._bearable_blur(survey, target))
@@ -164,7 +181,7 @@ class Search:
     def _recover(self, survey: Survey) -> Asking[bool]:
         """After steps that failed, improve what they rested on. False if there is nothing left to improve."""
         surveyor, doubt = self.surveyor, survey.doubt
-        if self._idle_steps <= PATIENCE and surveyor.anchor is not surveyor.point:
+        if self._idle_steps <= PATIENCE and (surveyor.anchor is not surveyor.point or surveyor.anchor.carried):
             surveyor.renew()
             return True
         self._circles += self._idle_steps > PATIENCE

@@ -36,7 +36,7 @@ class RowGradients:
     def __init__(self, surveyor: Surveyor) -> None:
         self._surveyor, self._sites, self._space = surveyor, surveyor.setting.sites, surveyor.space
         self._unit = mean_loss_unit(surveyor)
-        self._noise = surveyor.sampler.relative_noise(surveyor.point)
+        self._noise = surveyor.sampler.relative_noise(surveyor.point.values)
         self._prior = self._unit * (surveyor.survey.prior_weight * self._space.prior_root) ** 2
 
     def at(self, drawn: Indices, *points: Array) -> Asking[list[Array]]:
@@ -62,7 +62,7 @@ class RowGradients:
     def _terms(self, drawn: Indices, points: tuple[Array, ...]) -> Asking[list[tuple[Array, Array]]]:
         """At each point the rows' gradients, and for a simulator the (k, q, p) roots of their Gauss-Newton matrices."""
         surveyor, sites, lines = self._surveyor, self._sites, self._sites.row_line[drawn]
-        ids = lines if sites.along is None else np.searchsorted(sites.line_start, lines, "right") - 1
+        ids = sites.owners(lines)
         ids, sampler, reducer = np.unique(ids) if len(ids) > 1 else ids, surveyor.sampler, surveyor.survey.reducer
         if reducer is None or surveyor.setting.measured is None:
             answers = yield from sampler.caller.ask(sites, [(ids, z) for z in points])

@@ -4,13 +4,21 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from lpigd_dist.calls import Array
+from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.differences import Stencil
 from lpigd_dist.solver.metric import Quadratic, Scatter
 from lpigd_dist.solver.nodes import NO_DOUBT, Doubt, Weights
 from lpigd_dist.solver.reducer import Reducer, Sums
 from lpigd_dist.solver.space import Space
+
+
+@dataclass(frozen=True)
+class Carried:
+    """Slopes that were carried from an earlier point, and not differenced."""
+
+    lines: Indices
+    blur: float  # the norm over all rows of the whitened Jacobian's error
 
 
 @dataclass(eq=False)
@@ -22,6 +30,7 @@ class Point:
     slopes: Table = field(default_factory=Table)
     changes: Table = field(default_factory=Table)  # of the values, along the stencil's heading
     stencil: Stencil | None = None  # that the slopes were differenced with
+    carried: Carried | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,12 @@ class Survey:
         """A distance from the optimum of the rows that were summed, as one from the optimum over all rows."""
         share = self.doubt.share
         return float(np.sqrt((distance**2 + len(self.z) * (1 - share)) / share))
+
+    @property
+    def importance(self) -> Array:
+        """(q,): one over a typical residual."""
+        tally = self.sums.tally
+        return np.sqrt(tally.weight / np.maximum(tally.count, 1)) if tally else np.ones(self.values.data.shape[1])
 
     @property
     def quadratic(self) -> Quadratic:

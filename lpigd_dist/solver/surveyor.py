@@ -1,14 +1,17 @@
 """Keeps the current point, and turns the oracle's answers there into a survey."""
 
 from collections import deque
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from lpigd_dist.calls import Array, Mask
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.caller import Asking, Caller, CallFailed
-from lpigd_dist.solver.curvature import NEAR, Curvature
+from lpigd_dist.solver.carry import carry
+from lpigd_dist.solver.curvature import NEAR, STALE_INFORMATION, Curvature
 from lpigd_dist.solver.differences import Stencil, first_stencil, stencil_along_axes
 from lpigd_dist.solver.hessian import Hessians
 from lpigd_dist.solver.metric import Quadratic, Scatter
@@ -35,6 +38,7 @@ class Surveyor:
         self.curvature, self.hessians = Curvature(), Hessians(setting, self.sampler)
         self.accuracy = setting.method.tolerance  # what new differences aim at, in standard errors
         self.moves: deque[tuple[Array, Array]] = deque(maxlen=MOVES)  # steps, and what each did to the gradient
+        self._carry_from: tuple[Point, float] | None = None  # slopes that may be carried here, and the error allowed
         self._latest: Survey | None = None
         self._by_old_slopes: tuple[Array, Array] | None = None  # the last anchor, and its gradient at this point
         self._fallbacks, self._setbacks, self._suspected = [self.point], 0, False
@@ -59,6 +63,7 @@ class Surveyor:
         """Get what the nodes still want here, let them learn, and survey."""
         if self._latest is None:
             self.hessians.note((yield from self.sampler.begin(self.point, self.hessians.wishes(self.point.z, None))))
+        yield from self._carry()
         yield from self._fill()
         if self._lengthen_unseen():
             yield from self._fill()
@@ -69,7 +74,8 @@ class Surveyor:
         survey = self._summed()
         if survey.sums.tally and self._rescale(survey.sums.tally):
             survey = self._summed()
-        self._latest = replace(survey, doubt=self.nodes.doubt(self._known(survey), survey.sums))
+        doubt, carried = self.nodes.doubt(self._known(survey), survey.sums), self.anchor.carried
+        self._latest = replace(survey, doubt=doubt.with_carried(carried.blur) if carried else doubt)
         self.hessians.follow(self._latest)
         return self._latest
 
@@ -107,27 +113,35 @@ class Surveyor:
         if trial.sums.tally:
             self._rescale(trial.sums.tally)
 
-    def renew(self) -> None:
-        """Have the next look take new slopes, here."""
-        if self._latest and self._latest.z is self.point.z and self.anchor is not self.point:
+    def renew(self, allowed: float = 0.0) -> None:
+        """Have the next look take new slopes, here. They may be carried, if that adds no more error than `allowed`."""
+        point, moved = self.point, self.anchor is not self.point
+        if self._latest and self._latest.z is point.z and moved:
             self._by_old_slopes = self.anchor.z, self._latest.sums.gradient
-        self.anchor = self.point
-        if not self.sampler.own_slopes:
-            self.point.slopes, self.point.changes, self.point.stencil = Table(), Table(), None
+        may_carry = allowed and moved and self.anchor.stencil and not self.setting.wide  # it takes a round
+        self._carry_from = (self.anchor, allowed) if may_carry else None
+        self.anchor = point
+        if point.carried:
+            point.slopes, point.carried = point.slopes.without(point.carried.lines), None
+        elif not self.sampler.own_slopes:
+            point.slopes, point.changes, point.stencil = Table(), Table(), None
 
     def renew_for_steps(self, allowed: float) -> bool:
         """Renew slopes that would mislead a step, or shift the answer by more than `allowed`."""
         old = self.anchor is not self.point and self.curvature.outdates_steps(self.survey, self.anchor, allowed)
         if old:
-            self.renew()
+            self.renew(allowed)
         return old
 
-    def renew_for_errors(self) -> bool:
+    def renew_for_errors(self, allowed: float) -> bool:
         """Renew slopes that would mislead the standard errors."""
-        old = self.anchor is not self.point and self.curvature.outdates_errors(self.survey, self.anchor)
-        if old:
+        if self.anchor.carried and self.anchor.carried.blur > STALE_INFORMATION:
             self.renew()
-        return old
+        elif self.anchor is not self.point and self.curvature.outdates_errors(self.survey, self.anchor):
+            self.renew(allowed)
+        else:
+            return False
+        return True
 
     def remeasure_noise(self, suspected: bool) -> Asking[bool]:
         """When it is due, and once when `suspected`. True if it has changed so much that the slopes are renewed."""
@@ -143,8 +157,17 @@ class Surveyor:
         )
         changed = self.noise_norm > 2 * before and slope_noise > self.accuracy / 4
         if changed:
+            self.point.carried = None  # so that the differenced slopes go too
             self.renew()
         return bool(changed)
+
+    def _carry(self) -> Asking[None]:
+        if self._carry_from:
+            (old, allowed), self._carry_from, point = self._carry_from, None, self.point
+            point.stencil = self._stencil(point.z)
+            difference = partial(self.sampler.difference, point)
+            with suppress(CallFailed):  # differences at every node know how to get round it
+                yield from carry(old, point, self.survey, self.nodes.sites, allowed, difference)
 
     def _fill(self) -> Asking[None]:
         while True:
@@ -237,8 +260,7 @@ class Surveyor:
     def _known(self, survey: Survey | None) -> Known:
         anchor, noise = self.anchor, self.sampler.noise
         if survey and survey.model.whiten.size:
-            tally, whiten = survey.sums.tally, survey.model.whiten
-            importance = np.sqrt(tally.weight / np.maximum(tally.count, 1)) if tally else np.ones(len(noise))
+            whiten, importance = survey.model.whiten, survey.importance
         elif self.scale:
             importance = 1 / np.where(self.scale.spread > 0, self.scale.spread, 1.0)
             lengths = np.linalg.norm(anchor.slopes.data * importance[:, None], axis=(0, 1))

@@ -131,3 +131,20 @@ def test_several_starts_escape_a_local_minimum_and_share_rounds():
     assert reference.distance(one.theta) > 100
     assert_agrees(many, reference)
     assert many.rounds < 4 * one.rounds
+
+
+@pytest.mark.parametrize("seed", [3, 4])
+def test_minima_of_nearly_equal_loss_are_compared_on_shared_nodes(seed):
+    def mirrored(x, theta):
+        """Only the faint last term tells theta[1] from its negative."""
+        u, v = x[..., 0], x[..., 1]
+        ridge = theta[0] * np.exp(-(((u - 0.3 * v - theta[1] ** 2) / 0.3) ** 2))
+        return ridge + np.sin(4 * u * v) + 0.015 * theta[1] * np.cos(7 * u + 3 * v)
+
+    rng = np.random.default_rng(seed)
+    x = rng.random((8000, 2))
+    y = mirrored(x, [2, -0.7]) + 0.3 * rng.normal(size=len(x))
+    minima = [on_all_rows(lambda theta: mirrored(x, theta) - y, [2, side]) for side in (-0.7, 0.7)]
+    parameters = {"height": {"start": 1, "min": 0, "max": 5}, "place": {"start": 0.5, "min": -1, "max": 1}}
+    result = fit(mirrored, x, y, parameters, starts=6, seed=seed, vectorized=True, workers=2)
+    assert_agrees(result, min(minima, key=lambda minimum: minimum.residuals @ minimum.residuals))

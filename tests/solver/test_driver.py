@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy.special import expit
 
 import lpigd_dist as lpigd
 from lpigd_dist.errors import JobError, OracleError
@@ -74,6 +75,17 @@ def test_a_maximum_is_not_called_a_minimum():
     result = lpigd.minimize(lambda x, theta: x - theta, X, [X.mean()], **INLINE)
     assert result.status == "stalled"
     assert "no minimum" in result.message
+
+
+@pytest.mark.parametrize("gap", [0, 1])
+def test_classes_that_can_be_separated_are_not_called_converged(gap):
+    def gradient(x, theta):
+        return (expit(theta[0] * x[:, :1]) - x[:, 1:]) * x[:, :1]
+
+    side = np.sign(X[:40] - 2)
+    result = lpigd.minimize(gradient, np.hstack([X[:40] - 2 + gap * side, side > 0]), [0.0], **INLINE)
+    assert result.status == "stalled"
+    assert "flattens out" in result.message
 
 
 def test_a_fit_that_ends_on_its_sample_of_many_rows_speaks_of_all_rows():
