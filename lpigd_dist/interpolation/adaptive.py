@@ -23,6 +23,7 @@ FAILED_AUDIT = 3.0  # of new nodes on average, that voids a cell's audit
 STRAY = 4.0  # at one site, that makes it a node
 SHARP = 100.0  # at one site, that only a kink or a jump explains
 CORNERS, SHARP_CORNERS = 24, 120  # of one cell in an audit, before and after a kink has been seen
+FINE_LAYERS = 3
 NONE = np.zeros(0, np.intp)
 
 
@@ -118,7 +119,7 @@ class Interpolant:
                 offers.append(Offer(plot, stake.picks(plot.pending, bonus, self._rng), stake.cost, price, room))
         return offers
 
-    def audit(self, least: int, suspects: Indices, rough: bool) -> tuple[Indices, Indices]:
+    def audit(self, least: int, suspects: Indices, rough: bool, fine: bool = False) -> tuple[Indices, Indices]:
         """Ask, in each cell not yet audited, for new nodes: the least known sites, and some at random.
 
         Returns them, and the `witnesses`.
@@ -132,19 +133,21 @@ class Interpolant:
             plot.add(self._rng.permutation(others)[: count - count // 2])
         if waiting:
             self.include(suspects)
-        return np.setdiff1d(self.wanted, before), self.witnesses(rough)
+        return np.setdiff1d(self.wanted, before), self.witnesses(rough, fine)
 
-    def witnesses(self, rough: bool) -> Indices:
+    def witnesses(self, rough: bool, fine: bool) -> Indices:
         """Sites to `check` in the cells not yet audited, which then count as audited.
 
         If the oracle is rough these are the corners of each cell's hull: a kink that enters a cell cuts one off,
-        however thin the sliver.
+        however thin the sliver. A curved one can pass between corners, so a `fine` audit goes some layers deeper.
         """
         waiting = [plot for plot in self._plots if not plot.audited]
         for plot in waiting:
             plot.audited = True
-        corners = SHARP_CORNERS if self.sharp else CORNERS
-        found = [plot.cell.region.corners(corners) if rough else self._least_known(plot.cell, 1) for plot in waiting]
+        most, layers = SHARP_CORNERS if self.sharp else CORNERS, FINE_LAYERS if self.sharp and fine else 1
+        found = [
+            plot.cell.region.corners(most, layers) if rough else self._least_known(plot.cell, 1) for plot in waiting
+        ]
         return np.setdiff1d(np.concatenate([NONE, *found]).astype(np.intp), self.wanted)
 
     def check(self, table: Table, found: Table, scale: Scale, least_miss: float) -> Array:

@@ -1,7 +1,7 @@
 """The sites of one cell, and the shape that suits the values on them: which frame, and where to cut."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 
@@ -31,6 +31,7 @@ CUT_AXES, CUT_SHARES = 2, (0.5, 0.3, 0.7)
 class Region:
     sites: Sites
     members: Indices  # sorted, so in random order
+    _hulls: dict[int, tuple[Indices, Array]] = field(default_factory=dict, compare=False)  # by layers
 
     def __len__(self) -> int:
         return len(self.members)
@@ -78,22 +79,27 @@ class Region:
         rim = [end for reach in reaches for end in (reach.argmin(), reach.argmax())]
         return self.members[np.r_[: self.sampled, self.sampled + np.union1d(far, rim)]]
 
-    def corners(self, most: int) -> Indices:
-        """The corners of the members' convex hull; if there are too many, the most prominent ones."""
-        members, u = self._hull
-        if len(members) <= most:
+    def corners(self, most: int, layers: int) -> Indices:
+        """The corners of the members' convex hull, and of the hulls within it; if too many, the most prominent ones."""
+        if layers not in self._hulls:
+            self._hulls[layers] = self._peeled(layers)
+        members, u = self._hulls[layers]
+        if len(members) <= most * layers:
             return members
-        directions = np.random.default_rng(0).normal(size=(most, u.shape[1]))
+        directions = np.random.default_rng(0).normal(size=(most * layers, u.shape[1]))
         return members[np.unique([(u @ direction).argmax() for direction in directions])]
 
-    @cached_property
-    def _hull(self) -> tuple[Indices, Array]:
+    def _peeled(self, layers: int) -> tuple[Indices, Array]:
         members = np.union1d(self.members[:HULL_SITES], self.candidates)
         u = _rounded(self.plain_frame(self.sites.coordinates(members)))
         if u.shape[1] == 1:
             corners = np.array([u.argmin(), u.argmax()])
         elif u.shape[1] <= HULL_INPUTS and len(u) > u.shape[1] + 1:
-            corners = scipy.spatial.ConvexHull(u, qhull_options="QJ").vertices
+            inner = np.ones(len(u), bool)
+            for _ in range(layers):
+                if len(left := np.flatnonzero(inner)) > u.shape[1] + 1:
+                    inner[left[scipy.spatial.ConvexHull(u[left], qhull_options="QJ").vertices]] = False
+            corners = np.flatnonzero(~inner)
         else:
             corners = np.searchsorted(members, self.candidates)
         return members[corners], u[corners]

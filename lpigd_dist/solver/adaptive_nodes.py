@@ -134,9 +134,9 @@ class AdaptiveNodes:
         wider, self._searched = (len(self._suspects) // 4 if thorough else 0), self._searched or thorough
         rough = any(interpolant.rough for interpolant in self._interpolants)
         suspects = self._suspects[: 1 + wider + min(len(self.weights.nodes) // NODES_A_SUSPECT, MOST_SUSPECTS)]
-        new, self._witnesses = self._values.audit(AUDITS + wider, suspects, rough)
+        new, self._witnesses = self._values.audit(AUDITS + wider, suspects, rough, self._setting.fine)
         if self._slopes is not None:
-            rim = self._slopes.witnesses(rough)
+            rim = self._slopes.witnesses(rough, self._setting.fine)
             if self._own_slopes:
                 self._witnesses = np.union1d(self._witnesses, rim)
             elif len(new) or len(rim):

@@ -65,6 +65,12 @@ class Sampler:
         valued, sloped = self.nodes.wanted() if anchor else (self.nodes.weights.nodes, EMPTY)
         return (yield from self._get(point, anchor, valued, sloped, self.nodes.tested(), also))
 
+    def evaluate(self, points: Sequence[Point], ids: Indices) -> Asking[None]:
+        """Values at these sites, for points that have none yet."""
+        answers = yield from self.caller.ask(self.nodes.sites, [(ids, point.z) for point in points])
+        for point, answer in zip(points, answers, strict=True):
+            point.values, point.slopes = answer.values, answer.slopes or Table()
+
     def difference(self, point: Point, ids: Indices) -> Asking[None]:
         """Slopes at these nodes alone."""
         yield from self._get(point, point, ids, ids, EMPTY, ())

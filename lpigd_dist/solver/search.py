@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from lpigd_dist.calls import Array, Calls
-from lpigd_dist.solver import goal
-from lpigd_dist.solver.caller import Asking
+from lpigd_dist.solver import goal, ripples
+from lpigd_dist.solver.caller import Asking, CallFailed
 from lpigd_dist.solver.curvature import NEAR
 from lpigd_dist.solver.methods import NODES, OPTIMIZERS
 from lpigd_dist.solver.metric import Quadratic, Scatter
@@ -55,7 +55,7 @@ class Search:
         self.standing: Standing | None = None
         self.steps = self.best_rank = self._idle_steps = self._circles = 0
         self._audit_z, self._audit_gradient = start, np.zeros(len(start))
-        self._least_distance, self._escaped = np.inf, False
+        self._least_distance, self._escaped, self._hopped = np.inf, False, False
 
     def run(self) -> Run:
         """Yields rounds of calls, and the standing after each survey."""
@@ -201,6 +201,8 @@ class Search:
             return True
         if too_noisy and (yield from surveyor.remeasure_noise(suspected=True)):
             return True
+        if (yield from self._hop(survey)):
+            return True
         if self._escaped or not null.size:
             return False
         # A direction without slope may be a saddle or a plateau, which only a long step can tell.
@@ -213,3 +215,22 @@ class Search:
                 return True
         self._escaped = True
         return False
+
+    def _hop(self, survey: Survey) -> Asking[bool]:
+        """Go to a lower minimum that a kink has split off, if the tolerance can tell them apart."""
+        surveyor, tolerance = self.surveyor, goal.tolerance(self.surveyor)
+        if self._hopped or not (self.optimizer.extrapolates and survey.doubt.sharp and self.setting.fine):
+            return False
+        self._hopped = True
+        try:
+            move, gain = yield from ripples.lowest(surveyor)
+        except CallFailed:
+            return False
+        if gain < (STALE_SHARE * tolerance) ** 2 / 2 + min(survey.model.distance, tolerance) ** 2 / 2:
+            return False
+        trial = yield from surveyor.attempt(survey.z + move)
+        if trial is None or surveyor.loss(trial) > survey.loss + survey.quadratic.length(move) ** 2:
+            return False
+        self._take(survey, trial)
+        surveyor.renew()
+        return True

@@ -1,6 +1,7 @@
 """What nodes and optimisers are built from."""
 
 from dataclasses import dataclass
+from math import sqrt
 
 from lpigd_dist.interpolation.shards import ShardRunner
 from lpigd_dist.interpolation.sites import Sites
@@ -8,6 +9,7 @@ from lpigd_dist.solver.problem import Method, Problem
 from lpigd_dist.solver.reducer import Measured
 from lpigd_dist.solver.space import Space
 
+FINE = 2.4  # jolts: a coarser tolerance is out of a few rows' reach
 WIDE = 8  # with this many workers, rounds cost more than calls
 
 
@@ -24,3 +26,13 @@ class Setting:
     @property
     def wide(self) -> bool:
         return self.width >= WIDE
+
+    @property
+    def jolt(self) -> float:
+        """How far a typical row moves the answer, in standard errors."""
+        return sqrt(len(self.space) / len(self.problem.x))
+
+    @property
+    def fine(self) -> bool:
+        """Whether a few rows beside a kink can decide if the tolerance is met."""
+        return self.method.tolerance < FINE * self.jolt

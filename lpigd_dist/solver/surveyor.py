@@ -83,7 +83,7 @@ class Surveyor:
         """Call the oracle at z; None if it fails there. With `slopes`, the trial's gradient uses its own Jacobian."""
         point, survey = Point(self.space.snapped(z)), self.survey
         for_hessian, whole = self.hessians.wishes(point.z, survey), slopes or self.setting.wide
-        point.stencil = self._stencil(point.z) if whole else None
+        point.stencil = self.stencil(point.z) if whole else None
         try:
             self.hessians.note((yield from self.sampler.fill(point, point if whole else None, for_hessian)))
         except CallFailed:
@@ -164,14 +164,14 @@ class Surveyor:
     def _carry(self) -> Asking[None]:
         if self._carry_from:
             (old, allowed), self._carry_from, point = self._carry_from, None, self.point
-            point.stencil = self._stencil(point.z)
+            point.stencil = self.stencil(point.z)
             difference = partial(self.sampler.difference, point)
             with suppress(CallFailed):  # differences at every node know how to get round it
                 yield from carry(old, point, self.survey, self.nodes.sites, allowed, difference)
 
     def _fill(self) -> Asking[None]:
         while True:
-            self.anchor.stencil = self.anchor.stencil or self._stencil(self.anchor.z)
+            self.anchor.stencil = self.anchor.stencil or self.stencil(self.anchor.z)
             try:
                 yield from self.sampler.fill(self.point, self.anchor)
                 return
@@ -186,7 +186,7 @@ class Surveyor:
                 self.point = self.anchor = self._fallbacks[-1]
                 self._setbacks, self._by_old_slopes = self._setbacks + 1, None
 
-    def _stencil(self, z: Array) -> Stencil | None:
+    def stencil(self, z: Array) -> Stencil | None:
         if not self.scale or self.sampler.own_slopes:
             return None
         first = first_stencil(self.space, z, self.sampler.relative_noise(self.point.values), self._unseen)

@@ -6,12 +6,12 @@ Mahalanobis distance under the sandwich covariance H⁻¹ C H⁻¹ / n. Nothing 
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from scipy.optimize import lsq_linear
+from scipy.optimize import lsq_linear, minimize
 
 from lpigd_dist.bench.calls.baseline import all_rows, fit_scipy
 from lpigd_dist.bench.calls.case import Case, Counter
@@ -23,6 +23,12 @@ FIRST_STEP = 1e-4
 JITTERS = 100
 # In standard errors: far enough to stir the noise, near enough that the SSE's own curvature is known.
 NUDGE = 1e-3
+# The median size of a second difference of unit noise.
+MEDIAN_BEND = 1.65
+# In standard errors: the first simplex at a kink.
+SIMPLEX = 0.03
+# Raised when the search changes, so that no optimum of an earlier one is taken from a cache.
+REVISION = 2
 # Difference step, in standard errors, for each unit of jitter: it keeps the Jacobian's noise near 3e-4.
 STEP_PER_JITTER = 2000
 # In standard errors: a hundredth of the tightest tolerance that is judged.
@@ -61,7 +67,7 @@ def find_optimum(case: Case, cache: Path | None = None) -> Optimum:
     problem = case.problem
     parts = problem.x, problem.y, problem.sigma, case.bounds, case.free, Counter(case)(problem.x[:100], case.start)
     digest = hashlib.sha256(b"".join(np.asarray(part, dtype=float).tobytes() for part in parts))
-    digest.update(repr(problem.transform).encode())
+    digest.update(repr((problem.transform, REVISION)).encode())
     file = cache / f"{digest.hexdigest()}.npz"
     if not file.exists():
         cache.mkdir(parents=True, exist_ok=True)
@@ -121,19 +127,35 @@ def _polish(case: Case, z: Array, spread: Array) -> Optimum:
     scale = np.divide(1, norms, out=np.ones_like(z), where=norms > 0)
     stderr = scale * np.sqrt(np.diag(np.linalg.pinv((jacobian * scale).T @ (jacobian * scale))))
     low, high = case.bounds
-    inside = np.minimum(z - low, high - z) > 10 * NUDGE * scale
-    nudges = NUDGE * scale * inside * np.random.default_rng(0).normal(size=(3, len(z)))
-    centre = sse(z)
-    bends = [sse(z + nudge) + sse(z - nudge) - 2 * centre - 2 * np.sum((jacobian @ nudge) ** 2) for nudge in nudges]
-    jitter = float(np.sqrt(np.mean(np.square(bends)) / 6))
+    inside = np.minimum(z - low, high - z) > 100 * NUDGE * scale
+
+    def bend(aside: Array, nudge: Array) -> float:
+        at = z + 20 * aside  # a minimum can lie on a kink, which is no noise
+        return abs(sse(at + nudge) + sse(at - nudge) - 2 * sse(at) - 2 * np.sum((jacobian @ nudge) ** 2))
+
+    nudges = NUDGE * scale * inside * np.random.default_rng(0).normal(size=(5, 2, len(z)))
+    jitter = float(np.median([bend(*pair) for pair in nudges])) / MEDIAN_BEND
     steps = np.where(norms > 0, np.clip(STEP_PER_JITTER * jitter, 1e-3, 1) * stderr, 1.0)
     for _ in range(POLISHES):
         here, jacobian = residuals(z), central_differences(residuals, z, steps, case)
         found = Optimum(z, jacobian.T @ jacobian, jacobian.T @ here, spread, float(here @ here), jitter)
         move = scale * lsq_linear(jacobian * scale, -here, ((low - z) / scale, (high - z) / scale), "bvls").x
+        blocked = np.linalg.norm(jacobian @ move) > 10 * SETTLED
         while np.linalg.norm(jacobian @ move) > SETTLED and sse(z + move) > found.sse + 5 * jitter:
             move /= 4
         if np.linalg.norm(jacobian @ move) <= max(SETTLED, 3 * jitter):
             break
         z = np.clip(z + move, low, high)
-    return found
+    return _along_kinks(sse, found, case) if blocked and JITTERS * jitter < (10 * SETTLED) ** 2 else found
+
+
+def _along_kinks(sse: Callable[[Array], float], found: Optimum, case: Case) -> Optimum:
+    """Steps that need a Jacobian stop at a kink, short of the minimum on it. Nelder and Mead's simplex goes on."""
+    lengths = np.sqrt(np.diag(found.curvature)) + 1e-300
+    values, vectors = np.linalg.eigh(found.curvature / np.outer(lengths, lengths))
+    seen = values > 1e-12
+    whiten = vectors[:, seen] / np.sqrt(values[seen]) / lengths[:, None]
+    simplex = SIMPLEX * np.eye(seen.sum() + 1, seen.sum())
+    options = {"initial_simplex": simplex, "xatol": SETTLED, "fatol": SETTLED**2}
+    best = minimize(lambda u: sse(found.z + whiten @ u), simplex[-1], method="Nelder-Mead", options=options)
+    return replace(found, z=np.clip(found.z + whiten @ best.x, *case.bounds), slope=0 * found.slope, sse=best.fun)
