@@ -87,7 +87,8 @@ class Prober:
 
     def _noise(self, caller: Caller) -> Asking[Array]:
         """A short line may not move a printed value at all, so the digits are also counted in other rows."""
-        stirred = yield from measure_noise(caller, self.sites, self.ids[:1], self.space.start, len(STATIONS))
+        first = self.ids[:1], self.space.start
+        stirred, _ = yield from measure_noise(caller, self.sites, *first, len(STATIONS), [first])
         line = NoiseProbe.at(self.space, self.space.start, self.ids[1 : 1 + PRINTED_SITES], 2)
         if not len(line.ids):
             return stirred

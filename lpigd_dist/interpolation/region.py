@@ -93,7 +93,8 @@ class Region:
         members = np.union1d(self.members[:HULL_SITES], self.candidates)
         u = _rounded(self.plain_frame(self.sites.coordinates(members)))
         if u.shape[1] == 1:
-            corners = np.array([u.argmin(), u.argmax()])
+            ordered, depth = np.argsort(u[:, 0]), layers**2  # a layer of one site is thin
+            corners = np.union1d(ordered[:depth], ordered[-depth:])
         elif u.shape[1] <= HULL_INPUTS and len(u) > u.shape[1] + 1:
             inner = np.ones(len(u), bool)
             for _ in range(layers):

@@ -1,61 +1,165 @@
-"""The lowest of the minima into which a kink splits the optimum.
+"""The lowest of the minima into which a kink splits the optimum, which may lie on the kink itself.
 
 Each row that crosses a kink jolts the gradient, so within a few jolts of one minimum there can be others. A tolerance
-finer than that needs them told apart. Values on a simplex around theta show the rows whose kink is near; their tangent
-planes at its corners give each branch, and the quadratic model stands for all other rows.
+finer than that needs them told apart. Values on a simplex around theta show the rows whose kink is near; tangent planes
+on both sides give each row's branches, and the quadratic model stands for all other rows.
 """
+
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import scipy
 
 from lpigd_dist.calls import Array, Indices
-from lpigd_dist.solver.caller import Asking
+from lpigd_dist.interpolation.sites import Sites
+from lpigd_dist.solver.caller import Asking, CallFailed
 from lpigd_dist.solver.carry import CROSSED
-from lpigd_dist.solver.survey import Point
+from lpigd_dist.solver.setting import Setting
+from lpigd_dist.solver.survey import Point, Survey
 from lpigd_dist.solver.surveyor import Surveyor
 
-REACH = 12.0  # times the jolt of a typical row: how far other minima may lie
-MOST_ROWS = 40
+REACH = 12.0  # jolts: how far other minima may lie
+MOST_LINES, MOST_SEARCHES = 60, 3
+CREASED = 2.0  # a shift that shows a minimum on a kink
+CARRIED = 0.3  # of the tolerance
+KINK = 0.2  # of a slope: a smaller difference between corners is curvature
+BESIDE = 0.1  # of the reach: far enough from a kink to be on its other side
 DESCENT = 0.5 * 0.98 ** np.arange(700)  # step lengths, which shrink so that a minimum on a kink is reached too
 
 
-def lowest(surveyor: Surveyor) -> Asking[tuple[Array, float]]:
-    """The move to the lowest minimum nearby, and how much lower the loss is there. Raises CallFailed."""
-    survey, sites, whiten = surveyor.survey, surveyor.nodes.sites, surveyor.survey.model.whiten
-    rank, lines = whiten.shape[1], survey.values.lines  # the audit's corners are among these
-    simplex = scipy.linalg.helmert(rank + 1).T * np.sqrt(rank * (rank + 1)) * REACH * surveyor.setting.jolt
-    corners = [Point(surveyor.space.snapped(survey.z + whiten @ corner)) for corner in simplex]
-    yield from surveyor.sampler.evaluate(corners, np.unique(sites.owners(lines)))
-    bulge = np.mean([corner.values[lines] for corner in corners], axis=0) - survey.values.data
-    sizes = np.abs(bulge * survey.importance).max(axis=1)
-    near = np.sort(np.argsort(-sizes)[: min(np.count_nonzero(sizes > CROSSED * np.median(sizes)), MOST_ROWS)])
+class Ripples:
+    """Once it has found kinks near the answer, it steers the search in the optimiser's place."""
+
+    def __init__(self, surveyor: Surveyor, trusts_quadratic: bool) -> None:
+        self._surveyor = surveyor
+        self._branches: _Branches | None = None
+        self._searches_left = MOST_SEARCHES if trusts_quadratic else 0
+        self.lowest: Array | None = None  # by the last survey
+
+    @property
+    def creased(self) -> bool:
+        """Whether steps are zigzagging across a kink that it has yet to find."""
+        surveyor = self._surveyor
+        near = surveyor.survey.model.distance < REACH * surveyor.setting.jolt
+        return self._due and near and surveyor.curvature.shift > CREASED
+
+    def find(self) -> Asking[bool]:
+        """True if there are kinks near enough to matter that were not known."""
+        if not self._due:
+            return False
+        self._branches = None
+        with suppress(CallFailed):
+            self._branches = yield from _find_branches(self._surveyor)
+        self._searches_left = self._searches_left - 1 if self._branches else 0
+        if self._branches:
+            self.renew_slopes()
+        return self._branches is not None
+
+    def follow(self) -> float | None:
+        """The new survey's distance from the `lowest` minimum, if that is known."""
+        surveyor, branches = self._surveyor, self._branches
+        found = branches.lowest(surveyor.survey, surveyor.setting, surveyor.nodes.sites) if branches else None
+        self.lowest, distance = found or (None, None)
+        return distance
+
+    def renew_slopes(self) -> None:
+        """The distance leaves no room for their age."""
+        surveyor = self._surveyor
+        if surveyor.anchor is not surveyor.point:
+            surveyor.renew(CARRIED * surveyor.setting.method.tolerance)
+
+    @property
+    def _due(self) -> bool:
+        survey = self._surveyor.survey
+        matter = self._surveyor.setting.fine and survey.doubt.sharp and survey.model.whiten.size
+        return bool(matter and self._searches_left and self.lowest is None)
+
+
+@dataclass(frozen=True)
+class _Branches:
+    """Times its `side`, each output of these lines is the higher of two planes."""
+
+    centre: Array
+    reach: float  # in standard errors
+    lines: Indices
+    side: Array  # (lines, q, 1)
+    heights: Array  # (lines, q, 2), at the centre
+    slopes: Array  # (lines, q, 2, p)
+
+    def lowest(self, survey: Survey, setting: Setting, sites: Sites) -> tuple[Array, float] | None:
+        """The lowest minimum, and the survey's distance from it. None if it lies beyond the planes or a bound."""
+        whiten, (pulls, counted) = survey.model.whiten, self._as_summed(survey, setting, sites)
+        heights = self.heights + self.slopes @ (survey.z - self.centre)
+        heights -= heights.max(axis=2, keepdims=True)
+        slopes = (self.slopes - (self.side * counted)[:, :, None]) @ whiten
+        pulls = (self.side[..., 0] * pulls).ravel()
+        move, gain = _descend(survey.sums.gradient @ whiten, pulls, np.vstack(list(heights)), np.vstack(list(slopes)))
+        z = survey.z + whiten @ move
+        outside = (z < setting.space.low).any() or (z > setting.space.high).any()
+        if outside or survey.quadratic.length(z - self.centre) > self.reach:
+            return None
+        return z, float(np.sqrt(2 * max(gain, 0.0)))
+
+    def _as_summed(self, survey: Survey, setting: Setting, sites: Sites) -> tuple[Array, Array]:
+        """The loss's slope in each line's values, and the line's slopes as the survey's gradient has them."""
+        assert survey.reducer is not None and setting.measured is not None
+        pulls, counted = np.zeros(self.heights.shape[:2]), np.zeros(self.slopes[:, :, 0].shape)
+        at = np.flatnonzero(np.isin(sites.row_line, self.lines))
+        position = np.full(len(sites.rows), -1)
+        position[sites.rows[at]] = np.searchsorted(self.lines, sites.row_line[at])
+        for rows, values, slopes in survey.weights.rows(survey.values, survey.slopes):
+            assert slopes is not None
+            near = position[rows] >= 0
+            terms, _ = survey.reducer.rows(setting.measured.take(rows[near]), values[near])
+            np.add.at(pulls, position[rows[near]], terms.slope)
+            counted[position[rows[near]]] = slopes[near]
+        return pulls, counted
+
+
+def _find_branches(surveyor: Surveyor) -> Asking[_Branches | None]:
+    """Around the surveyor's point. None if no kink is near. Raises CallFailed."""
+    survey, sites, reach = surveyor.survey, surveyor.nodes.sites, REACH * surveyor.setting.jolt
+    whiten, ids = survey.model.whiten, np.unique(sites.owners(survey.values.lines))  # an audit's corners too
+    rank = whiten.shape[1]
+    simplex = scipy.linalg.helmert(rank + 1).T * np.sqrt(rank * (rank + 1)) * reach  # its faces are `reach` away
+    corners = [surveyor.space.snapped(survey.z + whiten @ corner) for corner in simplex]
+    answers = yield from surveyor.sampler.caller.ask(sites, [(ids, z) for z in corners])
+    bulge = (np.mean([answer.values.data for answer in answers], axis=0) - survey.values.data) * survey.importance
+    sizes = np.abs(bulge).max(axis=1)
+    near = np.sort(np.argsort(-sizes)[: min(np.count_nonzero(sizes > CROSSED * np.median(sizes)), MOST_LINES)])
     if not len(near):
-        return np.zeros(len(whiten)), 0.0
-    lines, side = lines[near], np.sign(bulge[near])[..., None]
-    for corner in corners:
-        corner.stencil = surveyor.stencil(corner.z)
-        yield from surveyor.sampler.difference(corner, np.unique(sites.owners(lines)))
-    # Times `side`, each output is the highest of its planes.
-    slopes = side[..., None] * np.stack([corner.slopes[lines] @ whiten for corner in corners], axis=2)
-    heights = side * np.stack([c.values[lines] + c.slopes[lines] @ (survey.z - c.z) for c in corners], axis=2)
-    heights -= heights.max(axis=2, keepdims=True)
-    counted = np.take_along_axis(slopes, heights.argmax(axis=2)[..., None, None], axis=2)
-    held = survey.slopes.holds(lines)  # a row on its kink was counted with a mixture of both branches
-    counted[held, :, 0] = side[held] * (survey.slopes[lines[held]] @ whiten)
-    pulls = (side[..., 0] * _pulls(surveyor, lines)).ravel()
-    move, gain = _descend(survey.sums.gradient @ whiten, pulls, *(np.vstack(a) for a in (heights, slopes - counted)))
-    return whiten @ move, gain
+        return None
+    lines, each = survey.values.lines[near], np.arange(len(near))
+    heights, slopes = yield from _planes(surveyor, lines, np.tile(corners, (len(lines), 1, 1)))
+    # The two branches that differ most, in the output that bulges most, and where they meet.
+    output = np.abs(bulge[near]).argmax(axis=1)
+    level, tilt = heights[each, output], slopes[each, output] @ whiten
+    apart = np.linalg.norm(tilt[:, :, None] - tilt[:, None], axis=3)
+    one, other = np.divmod(apart.reshape(len(lines), -1).argmax(axis=1), rank + 1)
+    jump = apart[each, one, other] + 1e-300
+    normal, gap = (tilt[each, one] - tilt[each, other]) / jump[:, None], (level[each, other] - level[each, one]) / jump
+    kinked = (jump > KINK * np.linalg.norm(tilt, axis=2).max(axis=1)) & (np.abs(gap) < reach)
+    if not kinked.any():
+        return None
+    # Planes from that far away are bent out of place, so take each branch again beside the kink, or at the centre.
+    places = np.column_stack([np.minimum(gap - BESIDE * reach, 0), np.maximum(gap + BESIDE * reach, 0)])
+    points = survey.z + places[kinked, :, None] * (normal[kinked] @ whiten.T)[:, None]
+    heights, slopes = yield from _planes(surveyor, lines[kinked], points)
+    side = np.sign(bulge[near[kinked]])[..., None]
+    return _Branches(survey.z, reach, lines[kinked], side, side * heights, side[..., None] * slopes)
 
 
-def _pulls(surveyor: Surveyor, lines: Indices) -> Array:
-    """(lines, q): the slope of the loss in the values."""
-    survey, sites, measured = surveyor.survey, surveyor.nodes.sites, surveyor.setting.measured
-    assert survey.reducer is not None and measured is not None
-    at = np.flatnonzero(np.isin(sites.row_line, lines))
-    terms, _ = survey.reducer.rows(measured.take(sites.rows[at]), survey.values[sites.row_line[at]])
-    pulls = np.zeros((len(lines), terms.slope.shape[1]))
-    np.add.at(pulls, np.searchsorted(lines, sites.row_line[at]), terms.slope)
-    return pulls
+def _planes(surveyor: Surveyor, lines: Indices, points: Array) -> Asking[tuple[Array, Array]]:
+    """Each line's tangent planes at its (lines, k, p) points: their heights at the survey's z, and their slopes."""
+    zs = [surveyor.space.snapped(z) for z in np.vstack(list(points))]
+    at, each = [Point(z, stencil=surveyor.stencil(z)) for z in zs], np.repeat(lines, points.shape[1])[:, None]
+    yield from surveyor.sampler.tangents(list(zip(surveyor.nodes.sites.owners(each), at, strict=True)))
+    slopes = np.vstack([point.slopes[line] for point, line in zip(at, each, strict=True)])
+    heights = np.vstack([point.values[line] for point, line in zip(at, each, strict=True)])
+    heights += np.einsum("kqp,kp->kq", slopes, surveyor.survey.z - zs)
+    shape = *points.shape[:2], *slopes.shape[1:]
+    return heights.reshape(shape[:-1]).swapaxes(1, 2), slopes.reshape(shape).swapaxes(1, 2)
 
 
 def _descend(gradient: Array, pulls: Array, heights: Array, slopes: Array) -> tuple[Array, float]:

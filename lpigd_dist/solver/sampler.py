@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
-from lpigd_dist.calls import Array, Indices, Mask
+from lpigd_dist.calls import Indices, Mask
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.caller import Answer, Asking, Caller, CallFailed, Wish
 from lpigd_dist.solver.nodes import EMPTY, Nodes
-from lpigd_dist.solver.noise import NoiseProbe, rounding_noise
+from lpigd_dist.solver.noise import EPSILON, measure_noise
 from lpigd_dist.solver.survey import Point
 
 STATIONS = 4  # one more than a parabola needs: enough to tell a noisy oracle from a clean one
@@ -65,11 +66,16 @@ class Sampler:
         valued, sloped = self.nodes.wanted() if anchor else (self.nodes.weights.nodes, EMPTY)
         return (yield from self._get(point, anchor, valued, sloped, self.nodes.tested(), also))
 
-    def evaluate(self, points: Sequence[Point], ids: Indices) -> Asking[None]:
-        """Values at these sites, for points that have none yet."""
-        answers = yield from self.caller.ask(self.nodes.sites, [(ids, point.z) for point in points])
-        for point, answer in zip(points, answers, strict=True):
-            point.values, point.slopes = answer.values, answer.slopes or Table()
+    def tangents(self, wishes: Sequence[tuple[Indices, Point]]) -> Asking[None]:
+        """Values and slopes at some sites for each of these new points, which have their stencils."""
+        asked = [[(ids, z) for z in [at.z, *(at.stencil.points if at.stencil else ())]] for ids, at in wishes]
+        answers = iter((yield from self.caller.ask(self.nodes.sites, [wish for some in asked for wish in some])))
+        for (_, at), some in zip(wishes, asked, strict=True):
+            base, *moved = islice(answers, len(some))
+            at.values, at.slopes = base.values, base.slopes or Table()
+            if at.stencil:
+                slopes = at.stencil.slopes(base.values.data, [answer.values.data for answer in moved])
+                at.slopes = Table(base.values.lines, slopes)
 
     def difference(self, point: Point, ids: Indices) -> Asking[None]:
         """Slopes at these nodes alone."""
@@ -111,15 +117,14 @@ class Sampler:
         if not len(probed):
             return []
         self._measured_at = self.caller.calls
-        probe = NoiseProbe.at(self.caller.space, point.z, probed, STATIONS)
-        own, *answers = yield from self.caller.ask(self.nodes.sites, [(valued, point.z), *probe.wishes, *also])
-        answers, others = answers[: len(probe.wishes)], answers[len(probe.wishes) :]
+        known, wishes = None if len(valued) else point.values, [(valued, point.z), *also]
+        measured, (own, *others) = yield from measure_noise(
+            self.caller, self.nodes.sites, probed, point.z, STATIONS, wishes, known
+        )
         point.values = point.values.plus(own.values.lines, own.values.data)
         if own.slopes:
             self.own_slopes, point.slopes = True, own.slopes
-        measured = probe.noise(point.values[answers[0].values.lines], answers)
-        rounding: Array = np.finfo(float).eps * np.sqrt(np.mean(point.values.data**2, axis=0))
-        noise = np.max([measured, rounding, rounding_noise(self.caller, [*answers, own])], axis=0)
+        noise = np.maximum(measured, EPSILON * np.sqrt(np.mean(point.values.data**2, axis=0)))
         self._size = np.abs(point.values.data).max(axis=0)
         # Values that have cancelled to nearly nothing keep the rounding of what they were made from.
         still = self.rounding_only & (noise <= 10 * self.noise) if len(self.noise) else False

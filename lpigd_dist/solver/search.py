@@ -7,11 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from lpigd_dist.calls import Array, Calls
-from lpigd_dist.solver import goal, ripples
-from lpigd_dist.solver.caller import Asking, CallFailed
+from lpigd_dist.solver import goal
+from lpigd_dist.solver.caller import Asking
 from lpigd_dist.solver.curvature import NEAR
 from lpigd_dist.solver.methods import NODES, OPTIMIZERS
 from lpigd_dist.solver.metric import Quadratic, Scatter
+from lpigd_dist.solver.ripples import Ripples
 from lpigd_dist.solver.setting import Setting
 from lpigd_dist.solver.survey import Survey, Trial
 from lpigd_dist.solver.surveyor import Surveyor
@@ -55,7 +56,8 @@ class Search:
         self.standing: Standing | None = None
         self.steps = self.best_rank = self._idle_steps = self._circles = 0
         self._audit_z, self._audit_gradient = start, np.zeros(len(start))
-        self._least_distance, self._escaped, self._hopped = np.inf, False, False
+        self._least_distance, self._escaped = np.inf, False
+        self._ripples = Ripples(self.surveyor, self.optimizer.extrapolates)
 
     def run(self) -> Run:
         """Yields rounds of calls, and the standing after each survey."""
@@ -116,9 +118,16 @@ class Search:
         counting = self._counting
         if coarse and not refined and not counting and distance < max(doubt.error / 10, target / 3):
             return "these nodes are too coarse"
-        trial = yield from self.optimizer.step(surveyor)
+        ripples = self._ripples
+        if not coarse and ripples.creased and (self.nodes.audit(False) or (yield from ripples.find())):
+            return None
+        trial = yield from (
+            self.optimizer.step(surveyor) if ripples.lowest is None else surveyor.attempt(ripples.lowest)
+        )
         if trial is not None:
             self._take(survey, trial)
+            if ripples.lowest is not None:
+                ripples.renew_slopes()
         elif counting:
             self.steps += 1
         stuck = (trial is None or self._idle_steps > PATIENCE) and not counting
@@ -133,6 +142,8 @@ class Search:
     def _stand(self, survey: Survey) -> Standing:
         model, space, curvature = survey.model, self.setting.space, self.surveyor.curvature
         z, left = survey.z, model.distance
+        if (lower := self._ripples.follow()) is not None:
+            return Standing(survey, z, float(np.hypot(survey.doubt.error, lower) * curvature.leverage), lower)
         if self.optimizer.extrapolates and isinstance(model, Quadratic):
             self.best_rank = max(self.best_rank, model.axes.whiten.shape[1])
             move, left = curvature.last_step(survey, self.surveyor.anchor)
@@ -201,7 +212,7 @@ class Search:
             return True
         if too_noisy and (yield from surveyor.remeasure_noise(suspected=True)):
             return True
-        if (yield from self._hop(survey)):
+        if (yield from self._ripples.find()):
             return True
         if self._escaped or not null.size:
             return False
@@ -215,22 +226,3 @@ class Search:
                 return True
         self._escaped = True
         return False
-
-    def _hop(self, survey: Survey) -> Asking[bool]:
-        """Go to a lower minimum that a kink has split off, if the tolerance can tell them apart."""
-        surveyor, tolerance = self.surveyor, goal.tolerance(self.surveyor)
-        if self._hopped or not (self.optimizer.extrapolates and survey.doubt.sharp and self.setting.fine):
-            return False
-        self._hopped = True
-        try:
-            move, gain = yield from ripples.lowest(surveyor)
-        except CallFailed:
-            return False
-        if gain < (STALE_SHARE * tolerance) ** 2 / 2 + min(survey.model.distance, tolerance) ** 2 / 2:
-            return False
-        trial = yield from surveyor.attempt(survey.z + move)
-        if trial is None or surveyor.loss(trial) > survey.loss + survey.quadratic.length(move) ** 2:
-            return False
-        self._take(survey, trial)
-        surveyor.renew()
-        return True

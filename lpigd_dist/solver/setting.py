@@ -9,7 +9,7 @@ from lpigd_dist.solver.problem import Method, Problem
 from lpigd_dist.solver.reducer import Measured
 from lpigd_dist.solver.space import Space
 
-FINE = 2.4  # jolts: a coarser tolerance is out of a few rows' reach
+FINE = 1.5  # jolts: a coarser tolerance is out of a few rows' reach
 WIDE = 8  # with this many workers, rounds cost more than calls
 
 

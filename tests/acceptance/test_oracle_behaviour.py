@@ -40,6 +40,22 @@ def test_a_solvers_repeatable_noise_does_not_spoil_the_differences(plain, spread
     assert_agrees(fit(noisy, x, y), reference)
 
 
+@pytest.mark.parametrize("smooth_term", [0, 1], ids=["all stairs", "stairs on a slope"])
+def test_the_stairs_of_a_bisection_are_taken_for_noise_and_not_for_a_rough_model(smooth_term):
+    def root(x, theta, halvings=18):
+        v = np.full(len(x), 2.0)
+        for step in 0.5 ** np.arange(halvings):
+            v -= step * np.sign(v + theta[0] * v**3 * np.exp(theta[1] * x[:, 1]) - theta[2] * (0.2 + x[:, 0]))
+        return v * np.exp(x[:, 1]) + smooth_term * theta[1] * x[:, 0]
+
+    rng = np.random.default_rng(0)
+    x = rng.random((4000, 2))
+    y = root(x, [0.5, 1, 3], 50) + 0.02 * rng.normal(size=len(x))
+    result = fit(root, x, y, [1, 0.5, 2], vectorized=True, workers=2)
+    assert_agrees(result, on_all_rows(lambda theta: root(x, theta, 50) - y, [0.5, 1, 3]))
+    assert result.oracle_calls < 1500
+
+
 def test_outputs_printed_with_five_digits_are_enough(plain):
     x, y, reference = plain
     assert_agrees(fit(lambda x, theta: float(f"{decay(x, theta):.4e}"), x, y), reference)
@@ -147,6 +163,23 @@ def test_a_kink_that_cuts_a_corner_off_the_data_is_not_missed(plain, tolerance):
     y = y + cornered(x, TRUTH) - decay(x, TRUTH)
     result = fit(cornered, x, y, tolerance=tolerance, vectorized=True)
     assert_agrees(result, on_all_rows(lambda theta: cornered(x, theta) - y), within=PROMISE * tolerance / 0.1)
+
+
+@pytest.mark.parametrize("seed", [12, 26])
+def test_a_fine_tolerance_gets_the_lowest_of_the_minima_that_a_kink_splits_off(seed):
+    def hinge(x, theta):
+        return theta[0] + theta[1] * np.maximum(x[:, 0] - theta[2], 0)
+
+    rng = np.random.default_rng(seed)
+    x = rng.random((2000, 1))
+    y = hinge(x, [1, 3, 0.6]) + 0.1 * rng.normal(size=len(x))
+    # For a given corner the model is linear.
+    ramps = np.maximum(x[:, 0] - np.r_[np.arange(0.59, 0.61, 1e-5), x[np.abs(x - 0.6) < 0.01]][:, None], 0)
+    ramps -= ramps.mean(axis=1, keepdims=True)
+    least = len(y) * y.var() - np.max((ramps @ y) ** 2 / np.sum(ramps**2, axis=1))
+    result = fit(hinge, x, y, [0.5, 2, 0.5], tolerance=0.005, vectorized=True, workers=2)
+    assert result.status == "converged"
+    assert np.sum((hinge(x, result.theta) - y) ** 2) - least < (0.1 * 0.005) ** 2
 
 
 def test_a_budget_is_never_exceeded_and_is_not_called_convergence(plain):

@@ -132,23 +132,20 @@ def gent_rubber(rng: Generator) -> Case:
     return replace(simulator_case(rng, x, ogden, [(0.27, 0.5, 0.01, 5), (90, 200, 45, 1000)], 0.05), oracle=model)
 
 
-def butler_volmer(rng: Generator) -> Case:
-    """Solver noise: an electrode's current behind a resistance. Bisection finds its overpotential to 1e-8 V."""
+def kepler_velocity(rng: Generator) -> Case:
+    """Solver noise: a star's radial velocity over one orbit. Kepler's equation is iterated in single precision."""
 
     def model(x: Array, t: Array) -> Array:
-        applied, kelvin = x.T
-        exchange, per_volt = t[0] * np.exp(t[3] * (1 - 298 / kelvin)), 11_604.5 / kelvin
+        eccentricity, mean = np.float32(t[1]), (2 * np.pi * (x[:, 0] - t[3])).astype(np.float32)
+        eccentric = mean
+        for _ in range(40):
+            eccentric = mean + eccentricity * np.sin(eccentric)
+        half = eccentric.astype(float) / 2
+        true = 2 * np.arctan2(np.sqrt(1 + t[1]) * np.sin(half), np.sqrt(1 - t[1]) * np.cos(half))
+        return t[0] * (np.cos(true + t[2]) + t[1] * np.cos(t[2])) + t[4]
 
-        def current(overpotential: Array) -> Array:
-            return exchange * np.exp(t[1] * per_volt * overpotential) * -np.expm1(-per_volt * overpotential)
-
-        overpotential = np.zeros(len(x))
-        for step in 0.3 * 0.5 ** np.arange(1, 26):
-            overpotential -= step * np.sign(overpotential + t[2] * current(overpotential) - applied)
-        return current(overpotential)
-
-    spans = [(0.02, 0.05, 0.001, 1), (0.42, 0.5, 0.1, 0.9), (0.15, 0.08, 0.01, 2), (12, 8, 0, 30)]
-    return simulator_case(rng, rng.uniform([-0.3, 283], [0.3, 343], (3000, 2)), model, spans, 0.01)
+    spans = [(55, 40, 1, 200), (0.4, 0.2, 0, 0.7), (1.1, 0.7, -3, 3), (0.35, 0.3, 0, 1), (12, 0, -100, 100)]
+    return simulator_case(rng, rng.random((4000, 1)), model, spans, 5)
 
 
 def sabr_smile(rng: Generator) -> Case:
@@ -256,5 +253,5 @@ def weibull_lifetimes(rng: Generator) -> Case:
 
 PROBLEMS = (
     *(modal_receptance, building_energy, xray_transmission, rabi_chevron, mogi_volcano, ces_production, oral_dosing),
-    *(gent_rubber, butler_volmer, sabr_smile, johnson_cook, penman_monteith, buried_dipoles, weibull_lifetimes),
+    *(gent_rubber, kepler_velocity, sabr_smile, johnson_cook, penman_monteith, buried_dipoles, weibull_lifetimes),
 )

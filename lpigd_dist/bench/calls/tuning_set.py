@@ -114,6 +114,25 @@ def solver_noise(rng: Generator) -> Case:
     return simulator_case(rng, rng.uniform(0, 2, (4000, 2)), model, spans, 0.03)
 
 
+def butler_volmer(rng: Generator) -> Case:
+    """Solver noise: an electrode's current behind a resistance. Bisection finds its overpotential to 1e-8 V."""
+
+    def model(x: Array, t: Array) -> Array:
+        applied, kelvin = x.T
+        exchange, per_volt = t[0] * np.exp(t[3] * (1 - 298 / kelvin)), 11_604.5 / kelvin
+
+        def current(overpotential: Array) -> Array:
+            return exchange * np.exp(t[1] * per_volt * overpotential) * -np.expm1(-per_volt * overpotential)
+
+        overpotential = np.zeros(len(x))
+        for step in 0.3 * 0.5 ** np.arange(1, 26):
+            overpotential -= step * np.sign(overpotential + t[2] * current(overpotential) - applied)
+        return current(overpotential)
+
+    spans = [(0.02, 0.05, 0.001, 1), (0.42, 0.5, 0.1, 0.9), (0.15, 0.08, 0.01, 2), (12, 8, 0, 30)]
+    return simulator_case(rng, rng.uniform([-0.3, 283], [0.3, 343], (3000, 2)), model, spans, 0.01)
+
+
 def at_bound(rng: Generator) -> Case:
     """The data would have the last parameter below its minimum."""
 
@@ -240,7 +259,7 @@ def robust_gradient(rng: Generator) -> Case:
 
 
 PROBLEMS = (
-    *(narrow_peaks, kink, jump, oscillation, clustered, heavy_tails, discrete, wrong_model, solver_noise),
-    *(at_bound, no_effect, three_outputs, eight_inputs, thirty_parameters, rough, surface_3, surface_20),
-    *(logistic_gradient, robust_gradient),
+    *(narrow_peaks, kink, jump, oscillation, clustered, heavy_tails, discrete, wrong_model),
+    *(solver_noise, butler_volmer, at_bound, no_effect, three_outputs, eight_inputs, thirty_parameters),
+    *(rough, surface_3, surface_20, logistic_gradient, robust_gradient),
 )

@@ -34,6 +34,18 @@ def test_the_error_is_the_distance_in_standard_errors_also_through_solver_noise(
     assert error == pytest.approx(distance, rel=1e-3, abs=2e-3 if noise else 1e-5)
 
 
+def test_a_minimum_on_a_kink_is_reached():
+    def hinge(x, theta):
+        return theta[0] + theta[1] * np.maximum(x[:, 0] - theta[2], 0)
+
+    rng = np.random.default_rng(30)
+    case = simulator_case(rng, rng.random((2000, 1)), hinge, [(1, 0, -9, 9), (3, 2, 0, 9), (0.6, 0.5, 0, 1)], 0.1)
+    x, y = case.problem.x, case.problem.y[:, 0]
+    corner = x[np.abs(x - find_optimum(case).z[2]).argmin(), 0]
+    slope, level = np.polyfit(np.maximum(x[:, 0] - corner, 0), y, 1)
+    assert find_optimum(case).error(case, np.array([level, slope, corner])) < 2e-3
+
+
 def test_the_optimum_keeps_to_the_bounds():
     case = line_case(slope_min=2.1)
     x, y = case.problem.x[:, 0], case.problem.y[:, 0]
