@@ -12,11 +12,12 @@ from lpigd_dist.interpolation.patchwork import Moments, Patchwork, Scale
 from lpigd_dist.interpolation.plot import Plot
 from lpigd_dist.interpolation.region import Region
 from lpigd_dist.interpolation.regression import narrowed
-from lpigd_dist.interpolation.sites import Sites
+from lpigd_dist.interpolation.sites import EMPTY, Sites
 from lpigd_dist.interpolation.table import Table
 
 FEW_SITES = 3  # a family with no more than this many times its first nodes is exact from the start
 MOST_NEW = 300  # nodes of a cell in one round, as its regression costs nodes³
+CORNERED = 30  # sites
 AUDIT_SHARE = 0.12  # of a cell's nodes
 # Misses, in predicted standard deviations:
 FAILED_AUDIT = 3.0  # of new nodes on average, that voids a cell's audit
@@ -24,7 +25,6 @@ STRAY = 4.0  # at one site, that makes it a node
 SHARP = 100.0  # at one site, that only a kink or a jump explains
 CORNERS, SHARP_CORNERS = 24, 120  # of one cell in an audit, before and after a kink has been seen
 FINE_LAYERS = 3
-NONE = np.zeros(0, np.intp)
 
 
 class Interpolant:
@@ -36,7 +36,8 @@ class Interpolant:
         self._plots: list[Plot] = []
         self.rough = False  # a cell has been cut
         self.sharp = False  # a kink or a jump has been seen
-        order, exact = np.argsort(sites.family, kind="stable"), [NONE]
+        self.cornered = False  # cuts have closed in on a few sites, as they do on a kink that no audit has met
+        order, exact = np.argsort(sites.family, kind="stable"), [EMPTY]
         for members in np.split(order, np.flatnonzero(np.diff(sites.family[order])) + 1):
             region = Region(sites, members)
             count = first_nodes if len(members) <= FEW_SITES * first_nodes else max(first_nodes, least_nodes(region))
@@ -71,6 +72,7 @@ class Interpolant:
             cell, new = plot.cell, plot.pending
             if plot.nearly_all:
                 exact.append(cell.region.members)
+                self.cornered |= self.rough and len(cell.region) <= CORNERED
                 continue
             nodes = np.r_[cell.nodes, new]
             scaled = scale(self.patchwork.at_nodes(table, nodes))
@@ -148,7 +150,7 @@ class Interpolant:
         found = [
             plot.cell.region.corners(most, layers) if rough else self._least_known(plot.cell, 1) for plot in waiting
         ]
-        return np.setdiff1d(np.concatenate([NONE, *found]).astype(np.intp), self.wanted)
+        return np.setdiff1d(np.concatenate([EMPTY, *found]).astype(np.intp), self.wanted)
 
     def check(self, table: Table, found: Table, scale: Scale, least_miss: float) -> Array:
         """Compare with values `found` at sites that are not nodes, and ask for the worst of them as nodes.
@@ -181,7 +183,7 @@ class Interpolant:
 
     def _least_known(self, cell: Cell, count: int) -> list[int]:
         """Sites where the cell is least sure of itself, which reach into its corners."""
-        return [site for _, site in islice(Stake.pointwise(cell, 0.0).picks(NONE, 1.0, self._rng), count)]
+        return [site for _, site in islice(Stake.pointwise(cell, 0.0).picks(EMPTY, 1.0, self._rng), count)]
 
 
 def exposure(second: Array | float, whiten: Array) -> Array:

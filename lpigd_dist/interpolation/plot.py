@@ -7,6 +7,7 @@ import numpy as np
 
 from lpigd_dist.calls import Indices
 from lpigd_dist.interpolation.cell import Cell
+from lpigd_dist.interpolation.sites import EMPTY
 
 NEARLY_ALL = 0.6  # a cell that needs this share of its sites takes them all, and is exact
 SHARP_ALL = 0.3  # beside a kink every row may matter, and finding out which takes many rounds
@@ -17,7 +18,7 @@ class Plot:
     cell: Cell
     audited: bool = False
     sharp: bool = False  # the oracle has kinks
-    pending: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
+    pending: Indices = field(default_factory=lambda: EMPTY)
 
     @property
     def nearly_all(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from lpigd_dist.calls import Array, Indices
 
+EMPTY = np.zeros(0, np.intp)  # no sites
 MIXER = np.uint64(0x9E3779B97F4A7C15)  # odd, with well-spread bits: 2^64 over the golden ratio
 
 

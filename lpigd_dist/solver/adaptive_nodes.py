@@ -15,9 +15,10 @@ from lpigd_dist.interpolation.adaptive import Interpolant, exposure
 from lpigd_dist.interpolation.cell import Stake
 from lpigd_dist.interpolation.market import EAGER, FRUGAL, buy
 from lpigd_dist.interpolation.patchwork import KEPT_SITES, Moments
+from lpigd_dist.interpolation.sites import EMPTY
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.adaptive_weights import AdaptiveWeights, Sensitivities
-from lpigd_dist.solver.nodes import EMPTY, Doubt, Known
+from lpigd_dist.solver.nodes import Doubt, Known
 from lpigd_dist.solver.reducer import Sums
 from lpigd_dist.solver.setting import Setting
 
@@ -92,7 +93,7 @@ class AdaptiveNodes:
         found: Sensitivities = sums.moments
         self._suspects, self._rank = found.suspects, max(known.whiten.shape[1], 1) if known.whiten.ndim else 1
         values, slopes, (at_exact, floor) = self._checked_stakes(known, found)
-        sharp = any(interpolant.sharp for interpolant in self._interpolants)
+        sharp = any(each.sharp or (each.cornered and self._setting.fine) for each in self._interpolants)
         for interpolant in self._interpolants if sharp else ():
             interpolant.sharpen()
         values, slopes = ([s.scaled(SHARP_MARGIN if sharp else MARGIN) for s in stakes] for stakes in (values, slopes))

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpigd_dist.calls import Array, Indices
+from lpigd_dist.interpolation.sites import EMPTY
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.grid_weights import CollapsedWeights, KeptWeights, Pass
-from lpigd_dist.solver.nodes import EMPTY, Doubt, Known
+from lpigd_dist.solver.nodes import Doubt, Known
 
 SAMPLE, SAMPLE_NUMBERS = 2000, 2**21  # rows that stand for all, and the most values and slopes that they may hold
 LEAST_AUDITED, AUDITED_A_NODE = 24, 0.05  # random rows

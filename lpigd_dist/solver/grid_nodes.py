@@ -12,11 +12,11 @@ import numpy as np
 from lpigd_dist.calls import Indices
 from lpigd_dist.errors import JobError
 from lpigd_dist.interpolation.grid import MAX_NODES, MAX_WEIGHTS, ROUNDING, Grid
-from lpigd_dist.interpolation.sites import Sites
+from lpigd_dist.interpolation.sites import EMPTY, Sites
 from lpigd_dist.solver.grid_doubt import Assessor
 from lpigd_dist.solver.grid_layout import Layout
 from lpigd_dist.solver.grid_weights import CollapsedWeights, KeptWeights
-from lpigd_dist.solver.nodes import EMPTY, NO_DOUBT, Doubt, Known, Weights
+from lpigd_dist.solver.nodes import NO_DOUBT, Doubt, Known, Weights
 from lpigd_dist.solver.reducer import Sums
 from lpigd_dist.solver.setting import Setting
 

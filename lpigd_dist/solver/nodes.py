@@ -70,7 +70,6 @@ class Doubt:
 
 
 NO_DOUBT = Doubt(0.0)
-EMPTY = np.zeros(0, np.intp)
 
 
 class Weights(Protocol):

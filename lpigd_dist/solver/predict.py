@@ -8,10 +8,10 @@ from lpigd_dist.calls import Array
 from lpigd_dist.interpolation.adaptive import Interpolant
 from lpigd_dist.interpolation.market import FRUGAL, buy
 from lpigd_dist.interpolation.patchwork import shard_spans
+from lpigd_dist.interpolation.sites import EMPTY
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.caller import Asking, Caller
 from lpigd_dist.solver.layout import own_sites, shared_sites
-from lpigd_dist.solver.nodes import EMPTY
 from lpigd_dist.solver.problem import Problem
 from lpigd_dist.solver.space import Space
 

@@ -146,8 +146,11 @@ def _find_branches(surveyor: Surveyor) -> Asking[_Branches | None]:
     places = np.column_stack([np.minimum(gap - BESIDE * reach, 0), np.maximum(gap + BESIDE * reach, 0)])
     points = survey.z + places[kinked, :, None] * (normal[kinked] @ whiten.T)[:, None]
     heights, slopes = yield from _planes(surveyor, lines[kinked], points)
-    side = np.sign(bulge[near[kinked]])[..., None]
-    return _Branches(survey.z, reach, lines[kinked], side, side * heights, side[..., None] * slopes)
+    tilt = slopes[np.arange(len(slopes)), output[kinked]] @ whiten
+    real = np.linalg.norm(tilt[:, 0] - tilt[:, 1], axis=1) > jump[kinked] / 2  # curvature shrinks with the distance
+    side = np.sign(bulge[near[kinked][real]])[..., None]
+    heights, slopes = side * heights[real], side[..., None] * slopes[real]
+    return _Branches(survey.z, reach, lines[kinked][real], side, heights, slopes) if real.any() else None
 
 
 def _planes(surveyor: Surveyor, lines: Indices, points: Array) -> Asking[tuple[Array, Array]]:

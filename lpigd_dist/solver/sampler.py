@@ -7,9 +7,10 @@ from itertools import islice
 import numpy as np
 
 from lpigd_dist.calls import Indices, Mask
+from lpigd_dist.interpolation.sites import EMPTY
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.caller import Answer, Asking, Caller, CallFailed, Wish
-from lpigd_dist.solver.nodes import EMPTY, Nodes
+from lpigd_dist.solver.nodes import Nodes
 from lpigd_dist.solver.noise import EPSILON, measure_noise
 from lpigd_dist.solver.survey import Point
 

@@ -8,9 +8,9 @@ import scipy
 
 from lpigd_dist.calls import Array, Calls, Replies
 from lpigd_dist.errors import OracleError
+from lpigd_dist.interpolation.sites import EMPTY
 from lpigd_dist.solver import goal
 from lpigd_dist.solver.caller import Asking, Outcome
-from lpigd_dist.solver.nodes import EMPTY
 from lpigd_dist.solver.search import Ending, Run, Search, Standing
 from lpigd_dist.solver.setting import Setting
 

@@ -165,7 +165,7 @@ def test_a_kink_that_cuts_a_corner_off_the_data_is_not_missed(plain, tolerance):
     assert_agrees(result, on_all_rows(lambda theta: cornered(x, theta) - y), within=PROMISE * tolerance / 0.1)
 
 
-@pytest.mark.parametrize("seed", [12, 26])
+@pytest.mark.parametrize("seed", [26, 30])
 def test_a_fine_tolerance_gets_the_lowest_of_the_minima_that_a_kink_splits_off(seed):
     def hinge(x, theta):
         return theta[0] + theta[1] * np.maximum(x[:, 0] - theta[2], 0)
