@@ -82,7 +82,7 @@ def relearned(cell: Cell, nodes: Indices, values: Array, noise: float, surprise:
     if np.ptp(values, axis=0).any() and (
         len(nodes) >= min(RESHAPE_GROWTH * shaped_at, most + 1) or (surprise > 10 and len(nodes) > shaped_at)
     ):
-        if min(shaped_at, len(nodes)) <= SETTLED_FRAME:
+        if shaped_at <= SETTLED_FRAME:
             regression = region.reframed(regression, x, values, noise)
         shaped_at = len(nodes)
         gain, axis, position = region.best_cut(regression, x, values, noise, least_nodes(region))

@@ -22,9 +22,8 @@ class Plot:
 
     @property
     def nearly_all(self) -> bool:
-        return len(self.cell.nodes) + len(self.pending) >= (SHARP_ALL if self.sharp else NEARLY_ALL) * len(
-            self.cell.region
-        )
+        share = SHARP_ALL if self.sharp else NEARLY_ALL
+        return len(self.cell.nodes) + len(self.pending) >= share * len(self.cell.region)
 
     def add(self, ids: Sequence[int] | Indices) -> None:
         new = {*self.pending.tolist(), *map(int, ids)}.difference(self.cell.nodes.tolist())

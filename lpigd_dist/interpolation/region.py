@@ -11,7 +11,7 @@ import scipy
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.basis import FEW_LEVELS, Frame, input_frame, useful_degrees
 from lpigd_dist.interpolation.regression import Regression, regress, usual_decay
-from lpigd_dist.interpolation.sites import Sites
+from lpigd_dist.interpolation.sites import EMPTY, Sites
 
 NODES_AN_AXIS, MOST_NODES = 50, 400  # beyond these a cell is cut anyway, as a regression costs nodes³
 SAMPLE = 600  # at the least, sites that stand for a cell: as candidate nodes and for its mean error
@@ -64,7 +64,7 @@ class Region:
 
     @cached_property
     def plain_frame(self) -> Frame:
-        return input_frame(self.x, self.top_degree, np.zeros(0, np.intp))
+        return input_frame(self.x, self.top_degree, EMPTY)
 
     @cached_property
     def candidates(self) -> Indices:

@@ -177,7 +177,8 @@ class AdaptiveNodes:
 
     def _pull(self, found: Sensitivities) -> float:
         """Residuals that are noise cancel against any smooth function. Those of a wrong model do not."""
-        if self._slopes is None or found.slopes is None:
+        unused = self._setting.wide and self._setting.method.starts == 1  # no slopes are carried, no losses compared
+        if unused or self._slopes is None or found.slopes is None:
             return np.inf
         return float(np.hypot(NOISE_PULL, MISFIT_PULL * sqrt(self._slopes.patchwork.smooth_part(found.slopes))))
 

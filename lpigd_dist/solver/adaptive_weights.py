@@ -9,7 +9,7 @@ import numpy as np
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.interpolation.patchwork import Moments, Patchwork, shard_spans
 from lpigd_dist.interpolation.regression import upper_root
-from lpigd_dist.interpolation.sites import Sites
+from lpigd_dist.interpolation.sites import EMPTY, Sites
 from lpigd_dist.interpolation.table import Table
 from lpigd_dist.solver.nodes import has_covariance
 from lpigd_dist.solver.reducer import Measured, Reducer, Sums
@@ -112,7 +112,7 @@ class AdaptiveWeights:
                 gradients = self.value_cells.shard(start, stop).interpolate(terms, values)
                 roots.append(upper_root(np.sqrt(np.bincount(line))[:, None] * gradients))
             root = upper_root(np.vstack(roots))
-        return Sums(self.gradient(values), root, None, Sensitivities(self._collapsed[2], None, np.zeros(0, np.intp)))
+        return Sums(self.gradient(values), root, None, Sensitivities(self._collapsed[2], None, EMPTY))
 
 
 def _by_line(by_row: Array, line: Indices, size: int) -> Array:
