@@ -22,6 +22,7 @@ class Calls:
     along: tuple[Array, ...] | None = None  # trajectories: a (lines, 1 + signals) array for each call
     repeat: int = 0  # above 0, a deliberate repeat that must be run although the same call has an answer
     needs_all: bool = False  # one lasting failure makes the round useless, so the rest may be skipped
+    reason: str = ""  # why the solver wants them, for the progress display and the log
 
     def __len__(self) -> int:
         return len(self.x)
@@ -37,7 +38,7 @@ class Calls:
         """These calls alone, with only the thetas that they use."""
         used, theta_index = np.unique(self.theta_index[indices], return_inverse=True)
         along = None if self.along is None else tuple(self.along[i] for i in indices)
-        return Calls(self.x[indices], self.thetas[used], theta_index, along, self.repeat, self.needs_all)
+        return Calls(self.x[indices], self.thetas[used], theta_index, along, self.repeat, self.needs_all, self.reason)
 
 
 @dataclass(frozen=True)

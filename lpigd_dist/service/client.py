@@ -8,7 +8,6 @@ from pathlib import Path
 
 from lpigd_dist.calls import Calls
 from lpigd_dist.errors import JobError, WorkerError
-from lpigd_dist.interpolation.shards import InCoordinator
 from lpigd_dist.oracles.protocol import Oracle
 from lpigd_dist.service.channels import Target, is_loopback, targets
 from lpigd_dist.service.fleet import Fleet
@@ -16,6 +15,7 @@ from lpigd_dist.service.remote import RemoteOracle
 from lpigd_dist.service.stream import Answered, Event, Opened, Stream
 from lpigd_dist.service.survey import Server, Unreachable, survey
 from lpigd_dist.service.translation import check_names
+from lpigd_dist.shards import InCoordinator
 from lpigd_dist.workers.protocol import Died, Finished, RunSettings
 
 OUTAGE_SECONDS = 60.0  # with every server lost: long enough for a supervisor to restart one

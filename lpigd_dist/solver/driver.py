@@ -1,13 +1,13 @@
 """The solver as the coordinator sees it: it yields rounds of calls and accepted thetas, and is told the replies."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from lpigd_dist.calls import Calls, Replies
 from lpigd_dist.errors import JobError
-from lpigd_dist.interpolation.shards import InCoordinator, ShardRunner
+from lpigd_dist.shards import InCoordinator, ShardRunner
 from lpigd_dist.solver.caller import LARGEST, Caller
 from lpigd_dist.solver.conclusion import Inverse, conclude, fades_away, inverted, unstarted
 from lpigd_dist.solver.layout import own_sites, shared_sites
@@ -22,7 +22,14 @@ Steps = Generator[Calls | Iteration, Replies | None, None]
 
 
 class Solver:
-    def __init__(self, problem: Problem, method: Method, width: int = 1, shards: ShardRunner | None = None) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        method: Method,
+        width: int = 1,
+        shards: ShardRunner | None = None,
+        earlier: Iterable[tuple[Calls, Replies]] = (),
+    ) -> None:
         space = Space(problem.parameters)
         if not len(space):
             raise JobError("Every parameter is fixed, so there is nothing to fit. Remove `fixed` from one.")

@@ -38,11 +38,12 @@ class Problem:
     y: Array | None = None  # (n, q); NaN where an output was not measured
     sigma: Array | None = None  # (n, q) or (1, q), positive
     absolute_sigma: bool = False
-    transform: tuple[Literal["none", "log"], ...] = ()  # for each output, or empty
+    transform: tuple[Literal["none", "log", "sqrt"], ...] = ()  # for each output, or empty
     categorical: tuple[int, ...] = ()  # columns of x that hold a category's index
     group: Indices | None = None  # (n,), codes from 0
     along: Array | None = None  # (n, 1 + signals), in the file's order
     row_numbers: Indices | None = None  # (n,), what messages call each row: its line in the file
+    censored: Array | None = None  # (n, q); -1 where the value lies below y, 1 where it lies above, else 0
 
 
 @dataclass(frozen=True)
@@ -95,3 +96,5 @@ class Solution:
     nodes: Array  # (nodes, d)
     fitted: Array | None  # (n, q) at theta, from the interpolant
     warnings: tuple[str, ...] = ()
+    intervals: Array | None = None  # (p, 2), at 95%; an open side is infinite, and a fixed parameter has NaN
+    log_likelihood: float | None = None

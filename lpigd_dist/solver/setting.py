@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from math import sqrt
 
-from lpigd_dist.interpolation.shards import ShardRunner
 from lpigd_dist.interpolation.sites import Sites
+from lpigd_dist.shards import ShardRunner
 from lpigd_dist.solver.problem import Method, Problem
 from lpigd_dist.solver.reducer import Measured
 from lpigd_dist.solver.space import Space

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TextIO
 
 from lpigd_dist.calls import Calls
-from lpigd_dist.interpolation.shards import InCoordinator
 from lpigd_dist.oracles.protocol import SECRETS, Evaluate, Oracle
+from lpigd_dist.shards import InCoordinator
 from lpigd_dist.workers.protocol import Finished, RunSettings
 from lpigd_dist.workers.worker import timed
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from lpigd_dist.calls import Calls
 from lpigd_dist.errors import JobError, LpigdError, WorkerError
-from lpigd_dist.interpolation.shards import InCoordinator
 from lpigd_dist.oracles.protocol import Oracle
+from lpigd_dist.shards import InCoordinator
 from lpigd_dist.workers.machine import gpu_shares, workers_that_fit
 from lpigd_dist.workers.process import CLOSE_SECONDS, Crashed, WorkerProcess, pack
 from lpigd_dist.workers.protocol import Died, Finished, RunSettings

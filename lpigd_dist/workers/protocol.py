@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from lpigd_dist.calls import Calls, Replies
-from lpigd_dist.interpolation.shards import ShardRunner
+from lpigd_dist.shards import ShardRunner
 
 
 @dataclass(frozen=True)

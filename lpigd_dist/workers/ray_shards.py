@@ -15,7 +15,7 @@ from typing import Any, Generic
 import cloudpickle
 from threadpoolctl import threadpool_limits
 
-from lpigd_dist.interpolation.shards import Block, Part, Shard
+from lpigd_dist.shards import Block, Part, Shard
 
 Handle = Any  # of a Ray actor
 

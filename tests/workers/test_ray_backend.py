@@ -12,8 +12,8 @@ from threadpoolctl import threadpool_limits
 from lpigd_dist.backends import open_backend
 from lpigd_dist.calls import Calls, Replies
 from lpigd_dist.errors import JobError
-from lpigd_dist.interpolation.shards import InCoordinator
 from lpigd_dist.oracles.python import python_oracle
+from lpigd_dist.shards import InCoordinator
 from lpigd_dist.solver.driver import Solver
 from lpigd_dist.solver.problem import Method, Parameter, Problem
 from lpigd_dist.workers import ray_shards
