@@ -11,8 +11,8 @@ from lpigd_dist.errors import JobError, LpigdError, OracleError, WorkerError
 if TYPE_CHECKING:
     from lpigd_dist.api import fit, minimize, run
     from lpigd_dist.interpolation.grid import grid_weights
-    from lpigd_dist.output.result import Result
     from lpigd_dist.prediction import Prediction, predict
+    from lpigd_dist.report.result import Result
 
     __version__: str
 
@@ -35,7 +35,7 @@ _MODULES = {
     "minimize": "api",
     "run": "api",
     "grid_weights": "interpolation.grid",
-    "Result": "output.result",
+    "Result": "report.result",
     "Prediction": "prediction",
     "predict": "prediction",
 }

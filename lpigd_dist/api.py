@@ -18,7 +18,7 @@ from lpigd_dist.job.load import LAUNCH_KEYS, TABLE_OF, Tables, make_tables, pars
 from lpigd_dist.job.rows import Rows, check_outputs, make_problem, read_file, without_missing
 from lpigd_dist.job.schema import DataTable
 from lpigd_dist.job.validation import listing
-from lpigd_dist.output.result import Callback, Result
+from lpigd_dist.report.result import Callback, Result
 
 Location = str | os.PathLike[str]
 Parameters = Mapping[str, Any] | Sequence[Any] | np.ndarray

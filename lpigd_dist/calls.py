@@ -1,8 +1,8 @@
 """What passes between the solver and the workers: calls one way, replies the other."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
+
+_Question = TypeVar("_Question")
+_Answer = TypeVar("_Answer")
+_Outcome = TypeVar("_Outcome")
 
 
 @dataclass(frozen=True)
@@ -60,3 +64,17 @@ class Replies:
     values: Array  # (lines, q), or (k, p) from a gradient oracle; NaN in a failed call's lines
     jacobians: Array | None = None  # (lines, q, p) in natural units, from a simulator that has them
     failures: Mapping[int, Failure] = field(default_factory=dict)  # by the call's position
+
+
+def drive(asks: Generator[_Question, _Answer, _Outcome], answer: Callable[[_Question], _Answer]) -> _Outcome:
+    """Send a generator the answer to each thing that it yields, and return what it returns.
+
+    An exception from `answer` passes through, and leaves the generator where it was.
+    """
+    answered: Any = None
+    while True:
+        try:
+            asked = asks.send(answered)
+        except StopIteration as end:
+            return end.value
+        answered = answer(asked)

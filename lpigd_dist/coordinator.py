@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING
 from threadpoolctl import threadpool_limits
 
 from lpigd_dist.backends import open_backend
-from lpigd_dist.calls import Array, Calls
+from lpigd_dist.calls import Array, Calls, Replies, drive
 from lpigd_dist.errors import LpigdError, OracleError, WorkerError
+from lpigd_dist.files import LOG_FILE
 from lpigd_dist.interruption import Interruption
 from lpigd_dist.job.job import Job
-from lpigd_dist.output.files import LOG_FILE
-from lpigd_dist.output.folder import Folder
-from lpigd_dist.output.journal import open_journal
-from lpigd_dist.output.keys import fit_key, model_key
-from lpigd_dist.output.progress import Progress, open_progress
-from lpigd_dist.output.record import JournalRecord, LeftPath, Record
-from lpigd_dist.output.result import Callback, Result, Status
-from lpigd_dist.output.standing import Standing
+from lpigd_dist.journal.database import open_journal
+from lpigd_dist.journal.keys import fit_key, model_key
+from lpigd_dist.journal.record import JournalRecord, LeftPath, Record
+from lpigd_dist.report.answer import Status
+from lpigd_dist.report.folder import Folder
+from lpigd_dist.report.progress import Progress, open_progress
+from lpigd_dist.report.result import Callback, Result
+from lpigd_dist.report.standing import Standing
 from lpigd_dist.rounds import UNCHECKED, Rounds, Watcher
 from lpigd_dist.solver.problem import Iteration, Problem, Solution
 from lpigd_dist.workers.scheduler import BudgetSpent, Load, Scheduler, Span
@@ -153,20 +154,17 @@ class _Fit(Watcher):
     def _drive(self, solver: "Solver", rounds: Rounds) -> None:
         rounds.rounds = 0
         self._standing.history.clear()
-        steps, replies = solver.steps(), None
-        while True:
-            try:
-                asked = steps.send(replies)
-            except StopIteration:
-                if self._tolerance != self._job.method.tolerance:
-                    raise LeftPath from None  # it has ended early, and to a tolerance that no longer holds
-                return
+
+        def answer(asked: Calls | Iteration) -> Replies | None:
             if isinstance(asked, Calls):
-                replies = rounds.answer(asked)
-            else:
-                replies = None
-                self._accept(asked)
-                solver.set_tolerance(self._tolerance)
+                return rounds.answer(asked)
+            self._accept(asked)
+            solver.set_tolerance(self._tolerance)
+            return None
+
+        drive(solver.steps(), answer)
+        if self._tolerance != self._job.method.tolerance:
+            raise LeftPath  # it has ended early, and to a tolerance that no longer holds
 
     def _accept(self, iteration: Iteration) -> None:
         self._record.accept(iteration.theta, self._job.method.tolerance)

@@ -21,13 +21,13 @@ from lpigd_dist.job.load import LAUNCH_KEYS, TABLE_OF, Tables, parse, read_sourc
 from lpigd_dist.job.rows import Rows, read_file, without_missing
 from lpigd_dist.job.schema import DataTable
 from lpigd_dist.job.validation import listing
-from lpigd_dist.output.fitted import SUFFIXES, suffix_for, write_fitted
-from lpigd_dist.output.folder import JOB_FILE, JOB_FORMAT
-from lpigd_dist.output.progress import Progress, open_progress
-from lpigd_dist.output.result import Result, number, read_stored
-from lpigd_dist.output.standing import Standing
-from lpigd_dist.output.summary import counted, printable
+from lpigd_dist.report.fitted import SUFFIXES, suffix_for, write_fitted
+from lpigd_dist.report.folder import JOB_FILE, JOB_FORMAT
+from lpigd_dist.report.progress import Progress, open_progress
+from lpigd_dist.report.result import Result, number, read_stored
+from lpigd_dist.report.standing import Standing
 from lpigd_dist.rounds import Rounds, Watcher, open_rounds
+from lpigd_dist.text import aligned, counted, printable
 from lpigd_dist.workers.scheduler import Load
 
 FORMAT = 1
@@ -52,14 +52,13 @@ class Prediction:
         return json.dumps({"format": FORMAT, "rows": len(self.values)} | figures, indent=2, allow_nan=False)
 
     def __repr__(self) -> str:
-        width = max(map(len, ("output", *self.rmse)))
         lines = [f"{counted(len(self.values), 'row')} predicted with {counted(self.oracle_calls, 'call')}"]
         if any(value is not None for value in self.rmse.values()):
-            lines += ["", f"  {'output':{width}}{'rmse':>12}{'bias':>12}{'fit rmse':>12}"]
-            for name in self.rmse:
-                figures = (self.rmse[name], self.bias[name], self.fit_rmse[name])
-                cells = "".join(f"{'-' if figure is None else format(figure, '.4g'):>12}" for figure in figures)
-                lines.append(f"  {name:{width}}{cells}")
+            columns = self.rmse, self.bias, self.fit_rmse
+            cells = [
+                (name, *("-" if each[name] is None else f"{each[name]:.4g}" for each in columns)) for name in self.rmse
+            ]
+            lines += ["", *aligned([("output", "rmse", "bias", "fit rmse"), *cells], "<>>>", indent="  ")]
         return "\n".join(map(printable, [*lines, *(f"warning: {warning}" for warning in self.warnings)]))
 
 

@@ -1,18 +1,18 @@
 """Answering rounds of calls: from the journal where it has them, else from the workers, within the budget."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 from lpigd_dist.backends import open_backend
-from lpigd_dist.calls import Calls, Indices, Replies
+from lpigd_dist.calls import Calls, Indices, Replies, drive
+from lpigd_dist.files import LOG_FILE
+from lpigd_dist.journal.database import open_journal
+from lpigd_dist.journal.keys import model_key
+from lpigd_dist.journal.record import JournalRecord, Record
 from lpigd_dist.oracles.protocol import Oracle
-from lpigd_dist.output.files import LOG_FILE
-from lpigd_dist.output.journal import open_journal
-from lpigd_dist.output.keys import model_key
-from lpigd_dist.output.record import JournalRecord, Record
-from lpigd_dist.output.standing import Standing
+from lpigd_dist.report.standing import Standing
 from lpigd_dist.solver.problem import Parameter
 from lpigd_dist.workers.protocol import Backend, RunSettings
 from lpigd_dist.workers.scheduler import BudgetSpent, Load, Observer, Scheduler, Span
@@ -69,7 +69,7 @@ class Rounds(Observer):
     def resume(self) -> None:
         """Take up what earlier runs left, if a spot-check finds the oracle unchanged. It comes before any round."""
         try:
-            _drive(self._record.resume(self.backend.width()), self._run)
+            drive(self._record.resume(self.backend.width()), self._run)
         except BudgetSpent:
             # New values must not join old ones that may come from another model.
             self.is_unchecked = True
@@ -87,7 +87,7 @@ class Rounds(Observer):
 
     def drive(self, asks: Generator[Calls, Replies, Outcome]) -> Outcome:
         """Answer each round that a generator yields, and return what it returns."""
-        return _drive(asks, self.answer)
+        return drive(asks, self.answer)
 
     def count(self, standing: Standing) -> None:
         standing.rounds, standing.oracle_calls = self.rounds, self.oracle_calls
@@ -154,12 +154,3 @@ def open_rounds(
         rounds.resume()
         record.rewind()
         yield rounds
-
-
-def _drive(asks: Generator[Calls, Replies, Outcome], answer: Callable[[Calls], Replies]) -> Outcome:
-    try:
-        calls = next(asks)
-        while True:
-            calls = asks.send(answer(calls))
-    except StopIteration as end:
-        return end.value

@@ -12,8 +12,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from lpigd_dist import api
 from lpigd_dist.errors import JobError, OracleError
-from lpigd_dist.output import folder
-from lpigd_dist.output.report import write_report
+from lpigd_dist.report import folder
+from lpigd_dist.report.html import write_report
 from lpigd_dist.workers.scheduler import Scheduler
 
 # Its environment changes it in ways that no fingerprint sees.

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
+from lpigd_dist.text import aligned
+
 
 def text_table(header: str, lines: Iterable[Sequence[object]]) -> str:
-    """Text to the left and numbers to the right. Never wrapped or cut, so that it can be searched and pasted."""
-    columns = []
-    for name, *values in zip(header.split("|"), *lines, strict=True):
-        cells = [str(name), *map(_cell, values)]
-        align = str.ljust if isinstance(values[0], str) else str.rjust
-        columns.append([align(cell, max(map(len, cells))) for cell in cells])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+    """Text to the left and numbers to the right. The header's names are separated by "|"."""
+    lines = list(lines)
+    sides = "".join("<" if isinstance(value, str) else ">" for value in lines[0])
+    return "\n".join(aligned([header.split("|"), *([*map(_cell, line)] for line in lines)], sides))
 
 
 def _cell(value: object) -> str:

@@ -11,11 +11,11 @@ from lpigd_dist.check.forecast import Forecast, forecast
 from lpigd_dist.check.probes import Findings, Prober
 from lpigd_dist.job.job import Job
 from lpigd_dist.job.validation import listing
-from lpigd_dist.output.record import Record
-from lpigd_dist.output.summary import counted, duration, printable
+from lpigd_dist.journal.record import Record
 from lpigd_dist.rounds import Rounds, Watcher
 from lpigd_dist.solver.caller import Caller
 from lpigd_dist.solver.layout import own_sites, shared_sites
+from lpigd_dist.text import counted, duration, printable
 from lpigd_dist.workers.scheduler import Scheduler, Span
 
 FORMAT = 1

@@ -11,7 +11,7 @@ from lpigd_dist.cli.options import Ca, Cert, Fresh, JobFile, Json, Key, On, Work
 from lpigd_dist.cli.status import OF_RESULT
 
 if TYPE_CHECKING:
-    from lpigd_dist.output.result import Result
+    from lpigd_dist.report.result import Result
 
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Seed of the fit's random choices.")]
 

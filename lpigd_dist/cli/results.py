@@ -48,6 +48,6 @@ def predict(
 
 def report(folder: Folder) -> None:
     """Write DIR/report.html from a finished or running fit."""
-    from lpigd_dist.output.report import write_report
+    from lpigd_dist.report.html import write_report
 
     print(write_report(folder))

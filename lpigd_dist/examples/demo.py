@@ -11,8 +11,8 @@ from lpigd_dist.api import make_job
 from lpigd_dist.calls import Array
 from lpigd_dist.examples.demo_reactor import simulate, simulate_many
 from lpigd_dist.job.job import Job
-from lpigd_dist.output.result import Result
-from lpigd_dist.output.summary import duration
+from lpigd_dist.report.result import Result
+from lpigd_dist.text import duration
 
 ROWS = 100_000
 NOISE = 0.02

@@ -15,10 +15,10 @@ from itertools import islice
 import numpy as np
 
 from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
-from lpigd_dist.output import spot_check
-from lpigd_dist.output.journal import Fit, Journal, RecordedPath, Sample
-from lpigd_dist.output.keys import Keys, call_keys
-from lpigd_dist.output.replay import Replay
+from lpigd_dist.journal import spot_check
+from lpigd_dist.journal.database import Fit, Journal, RecordedPath, Sample
+from lpigd_dist.journal.keys import Keys, call_keys
+from lpigd_dist.journal.replay import Replay
 from lpigd_dist.solver.problem import Parameter
 from lpigd_dist.workers.gather import Gather, failed_replies, take_replies
 

@@ -11,8 +11,8 @@ from lpigd_dist.calls import Calls, Failure, Replies
 from lpigd_dist.coordinator import run_job
 from lpigd_dist.job.job import Job
 from lpigd_dist.oracles.protocol import Signature
-from lpigd_dist.output.report import write_report
-from lpigd_dist.output.result import Result
+from lpigd_dist.report.html import write_report
+from lpigd_dist.report.result import Result
 from lpigd_dist.rounds import open_rounds
 from lpigd_dist.solver.problem import Method, Parameter, Prior, Problem
 from lpigd_dist.workers.protocol import RunSettings

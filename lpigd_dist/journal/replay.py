@@ -3,8 +3,8 @@
 import numpy as np
 
 from lpigd_dist.calls import Indices
-from lpigd_dist.output.journal import Journal
-from lpigd_dist.output.keys import KEY, Keys
+from lpigd_dist.journal.database import Journal
+from lpigd_dist.journal.keys import KEY, Keys
 from lpigd_dist.workers.gather import Gather, take_replies
 
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from lpigd_dist.calls import Array
 from lpigd_dist.job.job import Job
-from lpigd_dist.output.result import Result, Status, Step, number
-from lpigd_dist.output.timeline import Timeline
+from lpigd_dist.report.answer import Status
+from lpigd_dist.report.result import Result, Step, number
+from lpigd_dist.report.timeline import Timeline
 from lpigd_dist.solver.problem import Iteration, Solution
 from lpigd_dist.workers.scheduler import Load
 

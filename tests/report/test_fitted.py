@@ -7,7 +7,7 @@ import pytest
 
 from lpigd_dist.errors import WorkerError
 from lpigd_dist.oracles.protocol import Signature
-from lpigd_dist.output.fitted import write_fitted
+from lpigd_dist.report.fitted import write_fitted
 from lpigd_dist.solver.problem import Problem
 
 PLAIN = Signature("simulator", ("t",), ("y",), ())

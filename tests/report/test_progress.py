@@ -1,7 +1,7 @@
 import io
 import sys
 
-from lpigd_dist.output.progress import open_progress
+from lpigd_dist.report.progress import open_progress
 from lpigd_dist.workers.scheduler import Load
 
 

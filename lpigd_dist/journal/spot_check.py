@@ -7,7 +7,7 @@ import scipy
 
 from lpigd_dist.calls import Array, Calls, Replies
 from lpigd_dist.errors import OracleError
-from lpigd_dist.output.journal import Sample
+from lpigd_dist.journal.database import Sample
 
 # Another processor's rounding, even carried through a long solve, stays below this relative difference.
 ROUNDING = 1e-9

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from lpigd_dist.calls import Array
 from lpigd_dist.job.job import Job
-from lpigd_dist.output import plots
-from lpigd_dist.output.plots import COLUMNS, LINES, Axis, Mark, Plot, Scale
-from lpigd_dist.output.result import Result, Step
-from lpigd_dist.output.standing import Standing
-from lpigd_dist.output.summary import Table, figures, parameter_table
+from lpigd_dist.report import plots
+from lpigd_dist.report.plots import COLUMNS, LINES, Axis, Mark, Plot, Scale
+from lpigd_dist.report.result import Result, Step
+from lpigd_dist.report.standing import Standing
+from lpigd_dist.report.summary import Cells, figures, parameter_table
 from lpigd_dist.workers.scheduler import Outcome
 
 # Beyond these, a page is no longer read; the result and the fitted values hold everything.
@@ -58,7 +58,7 @@ class Page:
     message: str
     warnings: list[str]
     figures: list[str]
-    table: Table
+    table: Cells
     correlations: dict[str, list[float]]
     time: str = ""
     predicted: Section = field(default_factory=Section)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from lpigd_dist.output.result import Step
-from lpigd_dist.output.standing import Standing
-from lpigd_dist.output.summary import counted, duration, printable
+from lpigd_dist.report.result import Step
+from lpigd_dist.report.standing import Standing
+from lpigd_dist.text import counted, duration, printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

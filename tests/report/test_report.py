@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lpigd_dist.errors import JobError
-from lpigd_dist.output import plots
-from lpigd_dist.output.folder import Folder
-from lpigd_dist.output.report import write_report
-from lpigd_dist.output.timeline import Timeline
+from lpigd_dist.report import plots
+from lpigd_dist.report.folder import Folder
+from lpigd_dist.report.html import write_report
+from lpigd_dist.report.timeline import Timeline
 from lpigd_dist.workers.scheduler import Span
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 
 from lpigd_dist.calls import Array
+from lpigd_dist.files import replacing
 from lpigd_dist.oracles.protocol import Signature
-from lpigd_dist.output.files import replacing
 from lpigd_dist.solver.problem import Problem
 
 # A spreadsheet runs a cell that starts with one of these as a formula.

@@ -1,16 +1,16 @@
 """report.html: one self-contained page, with no script and nothing to fetch."""
 
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, UndefinedError
+from jinja2 import UndefinedError
 
 from lpigd_dist.errors import JobError
-from lpigd_dist.output.files import write_text
-from lpigd_dist.output.page import result_page
-from lpigd_dist.output.result import FILE as RESULT_FILE
-from lpigd_dist.output.result import Result, read_stored
+from lpigd_dist.files import write_text
+from lpigd_dist.report.page import result_page
+from lpigd_dist.report.result import FILE as RESULT_FILE
+from lpigd_dist.report.result import Result, read_stored
+from lpigd_dist.report.templating import render
 
 FORMAT = 1
 FILE = "report.html"
@@ -27,18 +27,8 @@ def write_report(folder: Path) -> Path:
     else:
         raise JobError(f"No fit has begun in {folder}. Give the output folder of a finished or running fit.")
     try:
-        html = _templates().get_template("report.html").render(page=page)
+        html = render("report.html", page)
     except UndefinedError:
         raise JobError(f"{folder / DATA_FILE} was not written by a fit. Run the fit again to replace it.") from None
     write_text(folder / FILE, html)
     return folder / FILE
-
-
-def notebook_html(result: Result) -> str:
-    return _templates().get_template("notebook.html").render(page=result_page(result))
-
-
-@cache
-def _templates() -> Environment:
-    loader = PackageLoader("lpigd_dist.output")
-    return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)

@@ -1,10 +1,9 @@
 """The closing table: each parameter to the precision that its standard error supports."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from lpigd_dist.output.result import Result
+from lpigd_dist.report.answer import Answer
+from lpigd_dist.text import aligned, counted, duration, printable
 
 # Sampling noise alone seldom makes a robust error this many times the plain one.
 MUCH_LARGER = 1.5
@@ -19,7 +18,7 @@ FIXED_POWERS, FIXED_ERROR_POWERS = range(-4, 6), range(-7, 6)
 
 
 @dataclass(frozen=True)
-class Table:
+class Cells:
     """Text cells, shared by the terminal, the notebook and the report."""
 
     header: tuple[str, ...]
@@ -54,13 +53,13 @@ def _two_digits(error: float | None, is_fixed: bool) -> str:
     return f"{error:.1e}"
 
 
-def robust_ratio(result: "Result") -> float:
+def robust_ratio(result: Answer) -> float:
     """The largest ratio of a robust standard error to the plain one."""
     pairs = ((plain, result.stderr_robust.get(name)) for name, plain in result.stderr.items())
     return max((robust / plain for plain, robust in pairs if plain and robust), default=1.0)
 
 
-def parameter_table(result: "Result") -> Table:
+def parameter_table(result: Answer) -> Cells:
     columns = {"stderr": result.stderr}
     if robust_ratio(result) > MUCH_LARGER:
         columns = {"stderr_robust": result.stderr_robust} | columns
@@ -72,10 +71,10 @@ def parameter_table(result: "Result") -> Table:
     ]
     hidden = len(result.parameters) - len(lines)
     notes = [f"{hidden:,} more parameters are in the result's `parameters`."] if hidden else []
-    return Table(("parameter", "value", *columns, ""), lines, notes)
+    return Cells(("parameter", "value", *columns, ""), lines, notes)
 
 
-def figures(result: "Result") -> list[str]:
+def figures(result: Answer) -> list[str]:
     """Short phrases: how well the model fits, then what the fit cost."""
     rmse = ", ".join(f"{name} {value:.4g}" for name, value in result.rmse.items() if value is not None)
     quality = [
@@ -94,30 +93,9 @@ def figures(result: "Result") -> list[str]:
     return list(filter(None, ("; ".join(filter(None, quality)), ", ".join(filter(None, cost)))))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
-
-
-def printable(text: str) -> str:
-    """Users' text with its control characters spelt out, so that it cannot steer a terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
-def summary(result: "Result") -> str:
+def summary(result: Answer) -> str:
     """The verdict, the parameters, the figures and the warnings, as plain text."""
     table = parameter_table(result)
-    cells = [[printable(cell) for cell in line] for line in (table.header, *table.lines)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligned = [
-        "  ".join(["", name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), remark]).rstrip()
-        for name, *numbers, remark in cells
-    ]
+    lines = aligned([table.header, *table.lines], f"<{'>' * (len(table.header) - 2)}<", indent="  ")
     closing = [*table.notes, *figures(result), *(f"warning: {warning}" for warning in result.warnings)]
-    return "\n".join([printable(f"{result.status}: {result.message}"), "", *aligned, "", *map(printable, closing)])
+    return "\n".join([printable(f"{result.status}: {result.message}"), "", *lines, "", *map(printable, closing)])

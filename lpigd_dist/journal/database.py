@@ -16,8 +16,8 @@ import numpy as np
 
 from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
 from lpigd_dist.errors import JobError, WorkerError
-from lpigd_dist.output.files import cannot_write, set_aside
-from lpigd_dist.output.keys import KEY, Keys
+from lpigd_dist.files import cannot_write, set_aside
+from lpigd_dist.journal.keys import KEY, Keys
 
 FORMAT = 1
 FILE = "journal.sqlite"

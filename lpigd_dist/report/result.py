@@ -5,17 +5,18 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
+from lpigd_dist.report.answer import Answer
+from lpigd_dist.report.summary import figures, parameter_table, summary
+from lpigd_dist.report.templating import render
 
 FORMAT = 1
 FILE = "result.json"
-
-Status = Literal["converged", "budget", "stalled", "interrupted"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,30 +41,9 @@ Callback = Callable[[Step], object]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result:
-    """The fields of result.json, in its order. A value that does not exist is None."""
+class Result(Answer):
+    """The fields of result.json, and what else a fit knows."""
 
-    status: Status
-    message: str
-    parameters: dict[str, float]
-    stderr: dict[str, float | None]
-    covariance: list[list[float | None]] | None
-    at_bound: list[str]
-    stderr_robust: dict[str, float | None]
-    unidentified: list[str]
-    rmse: dict[str, float | None]
-    warnings: list[str]
-    loss: float | None
-    error_estimate: float | None
-    rows: int
-    nodes: int
-    rounds: int
-    oracle_calls: int
-    replayed_calls: int
-    failed_calls: int
-    seconds: float
-    columns: dict[str, Any] = field(default_factory=dict)  # the [data] keys that turn rows into calls
-    fixed: list[str] = field(default_factory=list)
     history: tuple[Step, ...] = field(default=(), kw_only=True)
     fitted: Array | None = field(default=None, kw_only=True)  # (rows, outputs)
 
@@ -104,17 +84,14 @@ class Result:
         return result
 
     def __repr__(self) -> str:
-        from lpigd_dist.output.summary import summary
-
         return summary(self)
 
     def _repr_html_(self) -> str:
-        from lpigd_dist.output.report import notebook_html
+        shown = {"verdict": self.status, "message": self.message, "warnings": self.warnings}
+        return render("notebook.html", shown | {"table": parameter_table(self), "figures": figures(self)})
 
-        return notebook_html(self)
 
-
-_STORED = tuple(each.name for each in fields(Result) if not each.kw_only)
+_STORED = tuple(each.name for each in fields(Answer))
 
 
 def number(value: float | None) -> float | None:

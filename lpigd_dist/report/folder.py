@@ -8,14 +8,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from lpigd_dist.errors import LpigdError, WorkerError
+from lpigd_dist.files import remove_partial_files, set_aside, write_text
 from lpigd_dist.job.job import Job
-from lpigd_dist.output import report
-from lpigd_dist.output.files import remove_partial_files, set_aside, write_text
-from lpigd_dist.output.fitted import SUFFIXES, suffix_for, write_fitted
-from lpigd_dist.output.page import Page, RowPlots, fit_page, row_plots
-from lpigd_dist.output.result import FILE as RESULT_FILE
-from lpigd_dist.output.result import Result, Step
-from lpigd_dist.output.standing import Standing
+from lpigd_dist.report import html
+from lpigd_dist.report.fitted import SUFFIXES, suffix_for, write_fitted
+from lpigd_dist.report.page import Page, RowPlots, fit_page, row_plots
+from lpigd_dist.report.result import FILE as RESULT_FILE
+from lpigd_dist.report.result import Result, Step
+from lpigd_dist.report.standing import Standing
 from lpigd_dist.solver.problem import Solution
 
 JOB_FILE = "job.json"
@@ -60,7 +60,7 @@ class Folder:
         remove_partial_files(self.path)
         if self.holds_another_fit:
             self.keep_result()
-            for name in (*(FITTED + suffix for suffix in SUFFIXES), report.FILE):
+            for name in (*(FITTED + suffix for suffix in SUFFIXES), html.FILE):
                 (self.path / name).unlink(missing_ok=True)
 
     def keep_result(self) -> None:
@@ -93,7 +93,7 @@ class Folder:
 
     def _write_report(self, result: Result, standing: Standing, solution: Solution, verdict: str) -> None:
         self._store(fit_page(result, standing, row_plots(self._job, solution.fitted, solution.nodes), verdict))
-        report.write_report(self.path)
+        html.write_report(self.path)
 
     def write(self, result: Result, standing: Standing, solution: Solution) -> None:
         """The result comes first: it is small, and matters most."""
@@ -117,4 +117,4 @@ class Folder:
 
     def _store(self, page: Page) -> None:
         self._begin()
-        write_text(self.path / report.DATA_FILE, json.dumps({"format": report.FORMAT} | asdict(page)))
+        write_text(self.path / html.DATA_FILE, json.dumps({"format": html.FORMAT} | asdict(page)))

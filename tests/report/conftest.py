@@ -6,7 +6,7 @@ import pytest
 from lpigd_dist.job.job import Job
 from lpigd_dist.oracles.protocol import Signature
 from lpigd_dist.oracles.python import python_oracle
-from lpigd_dist.output.standing import Standing
+from lpigd_dist.report.standing import Standing
 from lpigd_dist.solver.problem import Iteration, Method, Parameter, Problem, Solution
 from lpigd_dist.workers.scheduler import Span
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from lpigd_dist.errors import JobError, WorkerError
-from lpigd_dist.output.files import replacing
-from lpigd_dist.output.result import Result
+from lpigd_dist.files import replacing
+from lpigd_dist.report.result import Result
 
 FIELDS = (
     "format status message parameters stderr covariance at_bound stderr_robust unidentified rmse warnings "

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lpigd_dist.output.summary import rounded, summary
+from lpigd_dist.report.summary import rounded, summary
 
 
 @pytest.mark.parametrize(

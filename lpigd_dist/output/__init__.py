@@ -1,1 +1,0 @@
-"""Journal, result, progress and report."""

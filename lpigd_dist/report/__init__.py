@@ -1,0 +1,1 @@
+"""What a fit tells its user: progress, the result, the fitted values and the report."""

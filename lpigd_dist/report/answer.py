@@ -1,0 +1,33 @@
+"""The fields of result.json, which the summary shows and `Result` builds on."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Status = Literal["converged", "budget", "stalled", "interrupted"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Answer:
+    """The fields of result.json, in its order. A value that does not exist is None."""
+
+    status: Status
+    message: str
+    parameters: dict[str, float]
+    stderr: dict[str, float | None]
+    covariance: list[list[float | None]] | None
+    at_bound: list[str]
+    stderr_robust: dict[str, float | None]
+    unidentified: list[str]
+    rmse: dict[str, float | None]
+    warnings: list[str]
+    loss: float | None
+    error_estimate: float | None
+    rows: int
+    nodes: int
+    rounds: int
+    oracle_calls: int
+    replayed_calls: int
+    failed_calls: int
+    seconds: float
+    columns: dict[str, Any] = field(default_factory=dict)  # the [data] keys that turn rows into calls
+    fixed: list[str] = field(default_factory=list)
