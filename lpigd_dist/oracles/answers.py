@@ -4,12 +4,14 @@ import math
 import reprlib
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
-from lpigd_dist.oracles.protocol import Signature
+from lpigd_dist.oracles.labels import by_label, jacobian_by_label
+from lpigd_dist.oracles.numeric import numbers
+from lpigd_dist.oracles.protocol import CallFailed, Signature
 
 # (x, theta, along or None) -> values, or the pair (values, jacobian). It raises CallFailed and nothing else.
 Call = Callable[[Array, Array, Array | None], object]
@@ -17,15 +19,6 @@ Call = Callable[[Array, Array, Array | None], object]
 # A batch gives back what it has after this many seconds, so that finished calls reach the journal soon.
 BATCH_SECONDS = 1.0
 _BAD_JACOBIAN = "The oracle's Jacobian is not finite, or is missing although other calls returned one."
-
-
-class CallFailed(Exception):
-    """One call has no value."""
-
-    def __init__(self, kind: Literal["error", "invalid", "busy"], message: str) -> None:
-        super().__init__(message)
-        self.kind = kind
-        self.failure = Failure(kind, message)
 
 
 def answer_each(call: Call, signature: Signature, calls: Calls) -> Replies:
@@ -78,35 +71,50 @@ class _Sheet:
         if not block and _is_plain(result, self.width):
             self.values[lines] = result
             return
+        result = by_label(result, _columns(self.signature))
         if isinstance(result, tuple):
-            if self._is_pair(result, block):
-                result, jacobian = result
+            if pair := self._pair(result, block):
+                result, jacobian = pair
                 self._write_jacobian(lines, block, jacobian)
-            elif block and len(result) == self.width and all(_shape(column) == block for column in result):
-                result = np.column_stack(result)
-        self.values[lines] = self._shaped(result, (*block, self.width), "values")
+            elif block and self._are_columns(result, block):
+                result = np.column_stack([numbers(column) for column in result])
+        self.values[lines] = self._shaped(numbers(result), (*block, self.width), len(block), "values")
 
-    def _is_pair(self, result: tuple[object, ...], block: tuple[int, ...]) -> bool:
-        """Whether this is (values, jacobian), and not two outputs or two steps of a trajectory."""
-        if len(result) != 2 or self.signature.kind != "simulator":
-            return False
-        first, second = map(_shape, result)
-        holds_every_value = math.prod(first) == math.prod((*block, self.width))
-        return holds_every_value and (first != second or len(self.signature.parameters) == 1)
+    def _pair(self, result: tuple[object, ...], block: tuple[int, ...]) -> tuple[Array, Array] | None:
+        """The values and the Jacobian, unless these are two outputs or two steps of a trajectory."""
+        signature = self.signature
+        if len(result) != 2 or signature.kind != "simulator":
+            return None
+        first = numbers(by_label(result[0], signature.outputs))
+        if _count(first) != math.prod((*block, self.width)):
+            return None
+        second = numbers(jacobian_by_label(result[1], signature.outputs, signature.parameters))
+        return (first, second) if first.shape != second.shape or len(signature.parameters) == 1 else None
 
-    def _write_jacobian(self, lines: int | slice | Indices, block: tuple[int, ...], jacobian: object) -> None:
+    def _are_columns(self, result: tuple[object, ...], block: tuple[int, ...]) -> bool:
+        columns = [numbers(column) for column in result]
+        return all(each.shape == block for each in columns) and _count(np.array(columns)) == block[0] * self.width
+
+    def _write_jacobian(self, lines: int | slice | Indices, block: tuple[int, ...], jacobian: Array) -> None:
         p = len(self.signature.parameters)
-        checked = self._shaped(jacobian, (*block, self.width, p), "a Jacobian")
+        checked = self._shaped(jacobian, (*block, self.width, p), len(block), "a Jacobian")
         if self.jacobians is None:
             self.jacobians = np.full((*self.values.shape, p), np.nan)
         self.jacobians[lines] = checked
 
-    def _shaped(self, result: object, shape: tuple[int, ...], what: str) -> Array:
-        array = np.array(result) if isinstance(result, float) else _real(result)
-        if array.shape == shape or (shape[0] == 1 and array.shape == shape[1:]):
-            return array
-        # Axes of length one may be left out or added, since no order of the numbers is in doubt.
-        if array.squeeze().shape == tuple(length for length in shape if length != 1):
+    def _shaped(self, array: Array, shape: tuple[int, ...], axis: int, what: str) -> Array:
+        """Real numbers of this shape. Along `axis`, a complex value fills two outputs: real, then imaginary."""
+        if array.dtype.kind == "c":
+            halved = (*shape[:axis], self.width // 2, *shape[axis + 1 :])
+            if self.signature.kind == "simulator" and self.width % 2 == 0 and _fits(array, halved):
+                array = array.reshape(halved)
+                return np.stack([array.real, array.imag], axis + 1).reshape(shape)
+            raise CallFailed(
+                "invalid",
+                f"The oracle returned complex numbers, as {what} of shape {array.shape}, but the job needs real "
+                f"ones of {self._need(shape, what)}. A complex value fills two outputs: real, then imaginary.",
+            )
+        if _fits(array, shape):
             return array.reshape(shape)
         raise CallFailed(
             "invalid",
@@ -158,25 +166,11 @@ def _is_plain(result: Any, width: int) -> bool:
     return type(result) in (tuple, list) and len(result) == width and all(isinstance(each, float) for each in result)
 
 
-def _shape(result: Any) -> tuple[int, ...]:
-    return () if isinstance(result, float) else _real(result).shape
+def _fits(array: Array, shape: tuple[int, ...]) -> bool:
+    """Axes of length one may be left out or added, since no order of the numbers is in doubt."""
+    return array.shape == shape or array.squeeze().shape == tuple(length for length in shape if length != 1)
 
 
-def _real(result: Any) -> Array:
-    """The result as real numbers, of any shape."""
-    if type(result) is np.ndarray and result.dtype.kind == "f":
-        return result
-    if result is None:
-        raise CallFailed("invalid", "The oracle returned None. Is a `return` missing?")
-    try:
-        array = np.asanyarray(result)
-        if array.dtype.kind in "fiubO":
-            return np.asarray(np.ma.filled(array.astype(float), np.nan) if np.ma.isMA(array) else array, dtype=float)
-    except Exception as error:  # a foreign array type may raise anything
-        raise CallFailed(
-            "invalid", f"The oracle returned {reprlib.repr(result)}, which is not numbers: {error}"
-        ) from None
-    wrong = "complex" if array.dtype.kind == "c" else "not numbers"
-    raise CallFailed(
-        "invalid", f"The oracle returned {reprlib.repr(result)}, which is {wrong}; it must be real numbers."
-    )
+def _count(array: Array) -> int:
+    """The real numbers in it."""
+    return array.size * (2 if array.dtype.kind == "c" else 1)

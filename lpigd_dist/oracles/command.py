@@ -18,10 +18,10 @@ from typing import Any
 
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
-from lpigd_dist.oracles.answers import CallFailed, answer_each, not_finite
+from lpigd_dist.oracles.answers import answer_each, not_finite
 from lpigd_dist.oracles.bundle import Bundle
 from lpigd_dist.oracles.printouts import Reader, read_outputs
-from lpigd_dist.oracles.protocol import SECRETS, Evaluate, Signature
+from lpigd_dist.oracles.protocol import SECRETS, CallFailed, Evaluate, Signature
 from lpigd_dist.oracles.scratch import call_folder, keep, sweep
 from lpigd_dist.oracles.templates import Block, with_summaries
 

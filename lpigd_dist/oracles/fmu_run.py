@@ -9,8 +9,7 @@ import numpy as np
 from fmpy import simulation
 
 from lpigd_dist.calls import Array
-from lpigd_dist.oracles.answers import CallFailed
-from lpigd_dist.oracles.protocol import Signature
+from lpigd_dist.oracles.protocol import CallFailed, Signature
 
 # FMI allows no read between setting an input and the next step. A step of this share of the rows' spacing
 # lets an output that follows a signal at once, as a voltage follows a current, show that row's signal.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpigd_dist.calls import Array
-from lpigd_dist.oracles.answers import CallFailed
+from lpigd_dist.oracles.protocol import CallFailed
 
 # Fortran writes 1.0D+03, and drops the letter when the exponent has three digits: 1.0+100.
 _NUMBER = re.compile(

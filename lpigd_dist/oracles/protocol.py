@@ -6,12 +6,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from lpigd_dist.calls import Array, Calls, Replies
+from lpigd_dist.calls import Array, Calls, Failure, Replies
 
 Evaluate = Callable[[Calls], Replies]
 
 # Environment variables that no oracle may see.
 SECRETS = ("LPIGD_TOKEN", "RAY_AUTH_TOKEN")
+
+
+class CallFailed(Exception):
+    """One call has no value."""
+
+    def __init__(self, kind: Literal["error", "invalid", "busy"], message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.failure = Failure(kind, message)
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from typing import Any
 
 from lpigd_dist.calls import Array, Calls, Replies
 from lpigd_dist.errors import JobError, OracleError
-from lpigd_dist.oracles.answers import CallFailed, answer_blocks, answer_each
+from lpigd_dist.oracles.answers import answer_blocks, answer_each
 from lpigd_dist.oracles.bundle import Bundle, absolute, fingerprint_of
 from lpigd_dist.oracles.closures import digest_of, innermost, pack
 from lpigd_dist.oracles.imports import Imports
-from lpigd_dist.oracles.protocol import Evaluate, Signature
+from lpigd_dist.oracles.protocol import CallFailed, Evaluate, Signature
 
 Function = Callable[..., Any]
 

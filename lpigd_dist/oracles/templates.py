@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lpigd_dist.errors import JobError
-from lpigd_dist.oracles.answers import CallFailed
-from lpigd_dist.oracles.protocol import Signature
+from lpigd_dist.oracles.protocol import CallFailed, Signature
 
 _FIELD = re.compile(r"\{\{([^{}\n]*)\}\}")
 _NUMBER_FORMAT = re.compile(r"[<>]?[+ ]?#?0?(?P<width>\d{0,3})(?P<rounding>(\.\d{1,2})?[eEfFgG]|\.\d{1,2}|d|)")

@@ -14,9 +14,9 @@ import numpy as np
 
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError, OracleError
-from lpigd_dist.oracles.answers import CallFailed, answer_each
+from lpigd_dist.oracles.answers import answer_each
 from lpigd_dist.oracles.bundle import fingerprint_of
-from lpigd_dist.oracles.protocol import Evaluate, Signature
+from lpigd_dist.oracles.protocol import CallFailed, Evaluate, Signature
 
 # The entries of each input vector: names, and numbers that are passed as they are.
 Layout = Sequence[Sequence[str | float]]

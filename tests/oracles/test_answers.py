@@ -1,4 +1,8 @@
+from collections import namedtuple
+
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 
 from lpigd_dist.calls import Calls
@@ -25,7 +29,7 @@ def test_one_output_may_come_in_any_wrapping(result):
         (-np.inf, "-inf for 'y'"),
         (1 + 0j, "complex"),
         ("1.0", "not numbers"),
-        ({"y": 1.0}, "not numbers"),
+        ({"z": 1.0}, "labelled 'z'"),
         ([1.0, [2.0]], "not numbers"),
         ([1.0, 2.0], "shape (2,)"),
         ((1.0, 2.0), "shape (2,)"),
@@ -122,3 +126,82 @@ def test_a_tuple_of_trajectories_is_one_for_each_output(steps):
 def test_a_transposed_trajectory_is_refused():
     oracle = returning(np.zeros((2, 3)), signature(outputs="u v", along="t"))
     assert "shape (3, 2)" in failure(oracle, along=[[[0], [1], [2]]]).message
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"v": 2, "u": 1},
+        {"V": 2, "note": "fine", "U": 1},
+        pd.Series({"v": 2, "u": 1}),
+        pd.Series({"u": 1, "other": 2}),
+        pd.Series({"first": 1, "second": 2}),
+        pd.DataFrame({"v": [2], "u": [1]}),
+        pd.DataFrame({"value": [2, 1]}, index=["v", "u"]),
+        pl.DataFrame({"v": [2], "u": [1]}),
+        namedtuple("State", "v u")(2.0, 1.0),
+        np.array((2, 1), dtype=[("v", float), ("u", float)]),
+    ],
+)
+def test_labelled_outputs_are_read_by_name(result):
+    assert values(returning(result, TWO)) == [[1, 2]]
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"v": [3, 4], "u": [1, 2]},
+        pd.DataFrame({"t": [0, 1], "v": [3, 4], "u": [1, 2]}),
+        pl.DataFrame({"v": [3, 4], "u": [1, 2]}),
+        [{"v": 3, "u": 1}, {"u": 2, "v": 4}],
+        (pd.Series([3, 4], name="v"), pd.Series([1, 2], name="u")),
+        (pd.Series([1, 2], name="v"), pd.Series([3, 4], name="v")),
+    ],
+)
+def test_a_labelled_trajectory_is_read_by_name(result):
+    assert values(returning(result, signature(outputs="u v", along="t")), along=[[[0], [1]]]) == [[1, 3], [2, 4]]
+
+
+def test_a_label_out_of_place_beside_an_unknown_one_is_refused():
+    assert "labelled 'v', 'w'" in failure(returning(pd.Series({"v": 2, "w": 1}), TWO)).message
+
+
+SLOPES = pd.DataFrame({"b": [6, 4], "a": [5, 3]}, index=["v", "u"])
+
+
+@pytest.mark.parametrize("jacobian", [SLOPES, SLOPES.T, SLOPES.to_dict(), SLOPES.T.to_dict()])
+def test_a_labelled_jacobian_is_read_by_name(jacobian):
+    replies = ask(returning(({"v": 2, "u": 1}, jacobian), TWO))
+    assert (replies.values.tolist(), replies.jacobians.tolist()) == ([[1, 2]], [[[3, 4], [5, 6]]])
+
+
+def test_a_labelled_gradient_is_read_by_name():
+    oracle = build(names=signature(outputs="", kind="gradient"), gradient=lambda *_: pd.Series({"b": 2, "a": 1}))
+    assert values(oracle) == [[1, 2]]
+
+
+@pytest.mark.filterwarnings("ignore:The unit of the quantity is stripped")
+@pytest.mark.parametrize("library", ["pint", "astropy.units"])
+def test_a_unit_is_never_stripped(library):
+    quantity = pytest.importorskip(library).Quantity
+    volts = quantity(np.array([1.0, 2.0]), "mV")
+    for result in volts, list(volts), [volts[:1], volts[1:]], {"u": 1, "v": volts[1]}, quantity([1, 2], "percent"):
+        with build(names=TWO, simulate=lambda *_, held=[result]: held[0]).open() as evaluate:
+            assert "with the unit" in evaluate(calls()).failures[0].message
+    assert values(build(names=TWO, simulate=lambda *_: quantity([1.0, 2.0], ""))) == [[1, 2]]
+
+
+def test_a_complex_value_fills_two_outputs():
+    four = signature(outputs="r i s j")
+    assert values(returning(1 + 2j, TWO)) == [[1, 2]]
+    assert values(returning((1 + 2j, 3.0), four)) == [[1, 2, 3, 0]]
+    paired = ask(returning((1 + 2j, [3 + 5j, 4 + 6j]), TWO))
+    assert (paired.values.tolist(), paired.jacobians.tolist()) == ([[1, 2]], [[[3, 4], [5, 6]]])
+    assert values(returning([1 + 2j, 3 + 4j], TWO, vectorized=True), x=[[0], [1]]) == [[1, 2], [3, 4]]
+    columns = returning(([1 + 2j, 5 + 6j], [3 + 4j, 7 + 8j]), signature(outputs="r i s j", along="t"))
+    assert values(columns, along=[[[0], [1]]]) == [[1, 2, 3, 4], [5, 6, 7, 8]]
+
+
+def test_complex_values_that_do_not_fill_the_outputs_are_refused():
+    assert "complex" in failure(returning([1j, 2j], TWO)).message
+    assert "complex" in failure(build(names=signature(outputs="", kind="gradient"), gradient=lambda *_: 1j)).message
