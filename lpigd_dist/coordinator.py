@@ -37,7 +37,10 @@ def run_job(
     fresh: bool = False,
     progress: bool = False,
 ) -> Result:
-    """Fit the job, resuming from the journal in `out` if there is one. Ctrl-C and SIGTERM end it as `interrupted`."""
+    """Fit the job, resuming from the journal in `out` if there is one.
+
+    After Ctrl-C or SIGTERM it writes its result, and raises a KeyboardInterrupt that has it as `result`.
+    """
     standing = Standing(job)
     with Interruption() as interruption, ExitStack() as stack:
         record, folder = Record(), None
@@ -49,7 +52,13 @@ def run_job(
         with open_progress(standing, progress) as display:
             fit = _Fit(standing, record, folder, display, interruption, callback)
             status, message = fit.run()
-        return fit.finish(status, message)
+        result = fit.finish(status, message)
+    # A signal that came too late to stop this fit must still stop a loop over fits.
+    if status == "interrupted" or interruption.was_signalled:
+        stop = KeyboardInterrupt()  # not a subclass, for which Python would not end as a shell expects of Ctrl-C
+        stop.result = result  # type: ignore[attr-defined]
+        raise stop
+    return result
 
 
 class _Fit(Watcher):

@@ -26,6 +26,10 @@ class Interruption:
         for number, handler in self._before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    @property
+    def was_signalled(self) -> bool:
+        return self._first is not None
+
     def listen(self) -> None:
         for number in self._before:
             signal.signal(number, self._handle)

@@ -45,6 +45,11 @@ class Lab:
         options = {"on": "inline", "out": self.out} | options
         return api.fit(f"{self.model}:simulate", X, y, parameters or {"a": 0.5, "k": 0.2}, **options)
 
+    def interrupted(self, iteration, number=signal.SIGINT, **options):
+        with pytest.raises(KeyboardInterrupt) as stop:
+            self.fit(callback=interrupt_at(iteration, number), **options)
+        return stop.value.result
+
     def thetas(self):
         return np.array([line.split() for line in self.log.read_text().splitlines()], float)
 
@@ -104,7 +109,7 @@ def test_a_second_run_replays_and_only_spot_checks(lab):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_with_a_result_and_the_fit_resumes_on_fewer_workers(lab, number):
     handler = signal.getsignal(number)
-    stopped = lab.fit(workers=16, callback=interrupt_at(2, number))
+    stopped = lab.interrupted(2, number, workers=16)
     assert stopped.status == lab.stored()["status"] == "interrupted"
     assert stopped.parameters == stopped.history[-1].parameters
     assert signal.getsignal(number) is handler
@@ -113,9 +118,18 @@ def test_a_signal_ends_with_a_result_and_the_fit_resumes_on_fewer_workers(lab, n
     assert stopped.oracle_calls + resumed.oracle_calls <= undisturbed.oracle_calls + 2
 
 
+def test_a_signal_that_comes_while_the_result_is_written_still_stops_the_caller(lab, monkeypatch):
+    write = folder.write_fitted
+    monkeypatch.setattr(folder, "write_fitted", lambda *given: (signal.raise_signal(signal.SIGINT), write(*given)))
+    with pytest.raises(KeyboardInterrupt) as stop:
+        lab.fit()
+    assert stop.value.result.status == lab.stored()["status"] == "converged"
+    assert (lab.out / "fitted.csv").exists()
+
+
 def test_a_run_that_is_interrupted_while_it_replays_loses_no_answer(lab):
     first = lab.fit()
-    stopped = lab.fit(callback=interrupt_at(1))
+    stopped = lab.interrupted(1)
     np.testing.assert_allclose(stopped.theta, first.history[-1].theta, rtol=1e-12)
     assert json.loads((lab.out / "result.1.json").read_text()) == first.to_dict()
 
@@ -150,7 +164,7 @@ def test_a_tighter_tolerance_goes_on_and_is_itself_resumed(lab):
 
 def test_each_change_of_tolerance_is_replayed_where_it_was_made(lab):
     for tolerance, iteration in ((3, 1), (0.01, 2), (1, 3), (0.001, 4)):
-        stopped = lab.fit(tolerance=tolerance, callback=interrupt_at(iteration))
+        stopped = lab.interrupted(iteration, tolerance=tolerance)
     finished = lab.fit()
     assert finished.status == "converged"
     assert [step.parameters for step in finished.history[:4]] == [step.parameters for step in stopped.history]
@@ -163,9 +177,9 @@ def test_a_replay_that_leaves_the_path_goes_on_from_the_last_theta_every_time(la
             database.execute("UPDATE batches SET keys = zeroblob(length(keys))")
         lab.log.write_text("")
 
-    last = lab.fit(callback=interrupt_at(3))
+    last = lab.interrupted(3)
     forget_the_first_calls()
-    lab.fit(callback=interrupt_at(1))
+    lab.interrupted(1)
     assert np.isclose(lab.thetas()[2:], last.theta, rtol=1e-12).all(axis=1).any()
     assert not (lab.thetas()[2:] == [0.5, 0.2]).all(axis=1).any()
     finished, again = lab.fit(), lab.fit()

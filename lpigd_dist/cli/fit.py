@@ -11,6 +11,7 @@ from lpigd_dist.cli.options import Ca, Cert, Fresh, JobFile, Json, Key, On, Work
 from lpigd_dist.cli.status import OF_RESULT
 
 if TYPE_CHECKING:
+    from lpigd_dist.job.job import Job
     from lpigd_dist.report.result import Result
 
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Seed of the fit's random choices.")]
@@ -44,13 +45,13 @@ def fit(
     key: Key = None,
 ) -> None:
     """Fit a job. The same command again resumes it."""
-    from lpigd_dist.api import launch_job, load
+    from lpigd_dist.api import load
 
     gc.freeze()  # or a tenth of a small fit goes to looking for garbage among these imports
     method = {"tolerance": tolerance, "max_calls": max_calls, "seed": seed, "nodes": nodes, "optimizer": optimizer}
     loaded = load(job, on=on or None, workers=workers, ca=ca, cert=cert, key=key, starts=starts, **method)
     out = out or Path("lpigd-out", loaded.name)
-    result = launch_job(loaded, out=out, start=start, fresh=fresh, progress=True)
+    result = _fit(loaded, out, start, fresh)
     _show(result, json, out)
     raise typer.Exit(OF_RESULT[result.status])
 
@@ -63,15 +64,26 @@ def demo(
     seed: Seed = None,
 ) -> None:
     """Fit a built-in ODE simulator to 100,000 rows."""
-    from lpigd_dist.api import launch_job
     from lpigd_dist.examples import demo as reactor
 
     print(reactor.INTRODUCTION, file=sys.stderr)
-    result = launch_job(reactor.job(on=on or None, workers=workers, seed=seed), out=out, progress=True)
+    result = _fit(reactor.job(on=on or None, workers=workers, seed=seed), out)
     _show(result, json, out)
     if result.status == "converged":
         print(f"\n{reactor.comparison(result)}", file=sys.stderr if json else sys.stdout)
     raise typer.Exit(OF_RESULT[result.status])
+
+
+def _fit(job: "Job", out: Path | None, start: Path | None = None, fresh: bool = False) -> "Result":
+    """The result, also of a fit that was interrupted."""
+    from lpigd_dist.api import launch_job
+
+    try:
+        return launch_job(job, out=out, start=start, fresh=fresh, progress=True)
+    except KeyboardInterrupt as stop:
+        if not hasattr(stop, "result"):
+            raise
+        return stop.result
 
 
 def _show(result: "Result", json: bool, out: Path | None) -> None:

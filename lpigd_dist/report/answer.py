@@ -31,3 +31,5 @@ class Answer:
     seconds: float
     columns: dict[str, Any] = field(default_factory=dict)  # the [data] keys that turn rows into calls
     fixed: list[str] = field(default_factory=list)
+    # [low, high] at 95%, with None for an open side. A parameter without an interval, as a fixed one, has None.
+    intervals: dict[str, list[float | None] | None] = field(default_factory=dict)

@@ -47,15 +47,24 @@ def write_fitted(path: Path, problem: Problem, fitted: Array, signature: Signatu
             raise OSError(str(error).rpartition("IO error: ")[2]) from None
 
 
+def measurements(problem: Problem) -> Array:
+    """(n, q), with NaN in a censored cell: it holds a limit and no measurement, so it has no residual."""
+    assert problem.y is not None
+    return problem.y if problem.censored is None else np.where(problem.censored == 0, problem.y, np.nan)
+
+
 def _columns(problem: Problem, fitted: Array, along: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:
     assert problem.y is not None
     yield from zip(problem.inputs, problem.x.T, strict=True)
     if problem.along is not None:
         yield from zip(along, problem.along.T, strict=True)
-    for name, measured, values in zip(problem.outputs, problem.y.T, fitted.T, strict=True):
-        yield name, measured
-        yield f"{name}_fitted", values
-        yield f"{name}_residual", measured - values
+    measured = measurements(problem)
+    for index, name in enumerate(problem.outputs):
+        yield name, problem.y[:, index]
+        yield f"{name}_fitted", fitted[:, index]
+        yield f"{name}_residual", measured[:, index] - fitted[:, index]
+        if problem.censored is not None and problem.censored[:, index].any():
+            yield f"{name}_censored", problem.censored[:, index].astype(np.int8)
     yield "row", np.arange(1, len(fitted) + 1) if problem.row_numbers is None else problem.row_numbers
 
 

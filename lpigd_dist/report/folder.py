@@ -7,14 +7,16 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
+
 from lpigd_dist.errors import LpigdError, WorkerError
-from lpigd_dist.files import remove_partial_files, set_aside, write_text
+from lpigd_dist.files import remove_partial_files, replacing, set_aside, write_text
 from lpigd_dist.job.job import Job
 from lpigd_dist.report import html
 from lpigd_dist.report.fitted import SUFFIXES, suffix_for, write_fitted
 from lpigd_dist.report.page import Page, RowPlots, fit_page, row_plots
 from lpigd_dist.report.result import FILE as RESULT_FILE
-from lpigd_dist.report.result import Result, Step
+from lpigd_dist.report.result import NODES_FILE, Result, Step
 from lpigd_dist.report.standing import Standing
 from lpigd_dist.solver.problem import Solution
 
@@ -99,6 +101,8 @@ class Folder:
         """The result comes first: it is small, and matters most."""
         self._begin()
         write_text(self.path / RESULT_FILE, result.to_json() + "\n")
+        with replacing(self.path / NODES_FILE) as file:
+            np.save(file, solution.nodes)
         self._write_job()
         self._write_report(result, standing, solution, result.status)
         fitted_file = self.path / f"{FITTED}{suffix_for(result.rows)}"

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from lpigd_dist.calls import Array
 from lpigd_dist.job.job import Job
 from lpigd_dist.report import plots
+from lpigd_dist.report.fitted import measurements
 from lpigd_dist.report.plots import COLUMNS, LINES, Axis, Mark, Plot, Scale
 from lpigd_dist.report.result import Result, Step
 from lpigd_dist.report.standing import Standing
@@ -156,7 +157,7 @@ class _Rows:
         self.abscissae = [*self._inputs, *along, self._order]
         self.outputs: list[tuple[str, Array, Array]] = []
         if problem.y is not None and fitted is not None:
-            self.outputs = list(zip(problem.outputs, problem.y.T, fitted.T, strict=True))
+            self.outputs = list(zip(problem.outputs, measurements(problem).T, fitted.T, strict=True))
         self._beside = self._order if problem.y is None else _Column(problem.outputs[0], problem.y[:, 0])
         # Disjoint neighbours come first, so that every input is shown before any is shown twice.
         pairs = sorted(combinations(range(len(self._inputs)), 2), key=lambda pair: (pair[1] - pair[0], pair[0] % 2))

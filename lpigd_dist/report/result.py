@@ -2,8 +2,9 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from lpigd_dist.report.templating import render
 
 FORMAT = 1
 FILE = "result.json"
+NODES_FILE = "nodes.npy"
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +48,7 @@ class Result(Answer):
 
     history: tuple[Step, ...] = field(default=(), kw_only=True)
     fitted: Array | None = field(default=None, kw_only=True)  # (rows, outputs)
+    node_inputs: Array | None = field(default=None, kw_only=True)  # (nodes, inputs); a category is its index
 
     @property
     def format(self) -> int:
@@ -65,11 +68,13 @@ class Result(Answer):
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Result":
-        return cls(**{name: stored[name] for name in _STORED if name in stored})
+        given = {name: stored[name] for name in _STORED if name in stored}
+        given.setdefault("intervals", dict.fromkeys(stored.get("parameters", ())))  # 0.2.0 and earlier stored none
+        return cls(**given)
 
     @classmethod
     def load(cls, path: str | Path) -> "Result":
-        """Read an output folder or its result.json. `history` and `fitted` are not part of that file."""
+        """Read an output folder or its result.json. `history` and `fitted` are not read."""
         file = Path(path, FILE) if Path(path).is_dir() else Path(path)
         if Path(path).is_dir() and not file.exists():
             raise JobError(f"No fit has ended in {path}. Give a fit's output folder; if it was killed, run it again.")
@@ -81,7 +86,7 @@ class Result(Answer):
             usable = False
         if not usable:
             raise JobError(f"{file} is not the result of a fit. Give a fit's output folder, or its {FILE}.")
-        return result
+        return replace(result, node_inputs=_stored_nodes(file, result.nodes))
 
     def __repr__(self) -> str:
         return summary(self)
@@ -92,6 +97,18 @@ class Result(Answer):
 
 
 _STORED = tuple(each.name for each in fields(Answer))
+
+
+def _stored_nodes(result_file: Path, count: int) -> Array | None:
+    """From nodes.npy beside result.json, or nodes.N.npy beside result.N.json. A result is whole without them."""
+    name = re.fullmatch(r"result((?:\.\d+)?)\.json", result_file.name)
+    if name is None:
+        return None
+    try:
+        nodes = np.load(result_file.with_name(NODES_FILE).with_suffix(f"{name[1]}.npy"))
+    except (OSError, ValueError, EOFError):
+        return None
+    return nodes if len(nodes) == count else None  # an earlier release may have replaced the result alone
 
 
 def number(value: float | None) -> float | None:

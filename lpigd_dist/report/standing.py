@@ -77,9 +77,17 @@ class Standing:
             seconds=round(self.seconds, 3),
             columns=self.job.columns,
             fixed=[parameter.name for parameter in self.job.problem.parameters if parameter.fixed],
+            intervals=self._intervals(solution.intervals),
+            node_inputs=solution.nodes,
             history=tuple(self.history),
             fitted=solution.fitted,
         )
+
+    def _intervals(self, ends: Array | None) -> dict[str, list[float | None] | None]:
+        if ends is None:
+            return dict.fromkeys(self._names)
+        pairs = zip(self._names, ends, strict=True)
+        return {name: None if np.isnan(pair).all() else _numbers(pair) for name, pair in pairs}
 
 
 def _numbers(array: Array) -> list:

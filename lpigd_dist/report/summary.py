@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from lpigd_dist.report.answer import Answer
 from lpigd_dist.text import aligned, counted, duration, printable
 
-# Sampling noise alone seldom makes a robust error this many times the plain one.
-MUCH_LARGER = 1.5
 # More lines than this scroll the verdict out of sight.
 MOST_PARAMETERS = 50
-# Without a standard error, as many digits as a reader copies.
-PLAIN_DIGITS = 6
+# Without a standard error, as many digits as a reader copies. An exact value gets all but its rounding errors.
+PLAIN_DIGITS, EXACT_DIGITS = 6, 14
+# An interval's far end is shown no finer than an error of this share of its distance from the value would allow.
+FAR_END_SHARE = 0.05
 # A double holds no more.
 FLOAT_DIGITS = 16
 # Values of these powers of ten need no exponent; their errors follow suit while the zeros can be counted.
@@ -27,16 +27,22 @@ class Cells:
 
 
 def rounded(value: float, error: float | None, *others: float | None) -> tuple[str, ...]:
-    """The value, down to the second digit of its error; then each error to two digits."""
+    """The value, down to the second digit of its smallest error; then each error to two digits."""
+    errors = (error, *others)
+    text = _to_error(value, min((each for each in errors if each is not None), default=None))
+    return text, *(_two_digits(each, any(errors) and "e" not in text) for each in errors)
+
+
+def _to_error(value: float, error: float | None) -> str:
     if not error:
-        return f"{value:.{PLAIN_DIGITS}g}", *(_two_digits(each, False) for each in (error, *others))
+        return f"{value:.{PLAIN_DIGITS if error is None else EXACT_DIGITS}g}"
     last = _exponent(error) - 1
     value = round(value, -last) + 0.0  # adding zero drops the sign of -0.0
     first = _exponent(value, FLOAT_DIGITS) if value else last + 1
     last = max(last, first + 1 - FLOAT_DIGITS)
-    is_fixed = first in FIXED_POWERS
-    text = f"{value:.{max(-last, 0)}f}" if is_fixed else f"{value:.{first - last}e}"
-    return text, *(_two_digits(each, is_fixed) for each in (error, *others))
+    # A large value whose digits all count, such as a Julian date, is no shorter with an exponent.
+    is_fixed = first in FIXED_POWERS or last <= 0 < first
+    return f"{value:.{max(-last, 0)}f}" if is_fixed else f"{value:.{first - last}e}"
 
 
 def _exponent(value: float, digits: int = 2) -> int:
@@ -53,25 +59,46 @@ def _two_digits(error: float | None, is_fixed: bool) -> str:
     return f"{error:.1e}"
 
 
-def robust_ratio(result: Answer) -> float:
-    """The largest ratio of a robust standard error to the plain one."""
-    pairs = ((plain, result.stderr_robust.get(name)) for name, plain in result.stderr.items())
-    return max((robust / plain for plain, robust in pairs if plain and robust), default=1.0)
+def _interval(value: float, error: float | None, ends: list[float | None] | None) -> str:
+    """Each end has the value's last digit, but two digits at least, since a lopsided interval may span decades."""
+    if ends is None:
+        return "-"
+
+    def shown(end: float | None, open_side: str) -> str:
+        if end is None:
+            return open_side
+        distance = abs(end - value)
+        precision = max(error, FAR_END_SHARE * distance) if error else distance
+        return _to_error(end, min(precision, abs(end)))
+
+    return f"[{shown(ends[0], '-inf')}, {shown(ends[1], 'inf')}]"
+
+
+def _line(result: Answer, name: str) -> dict[str, str]:
+    """A parameter's cells, by their column's header."""
+    value, plain, robust = result.parameters[name], result.stderr.get(name), result.stderr_robust.get(name)
+    text, plain_text, robust_text = rounded(value, plain, robust)
+    marked = {"fixed": result.fixed, "unidentified": result.unidentified, "at a bound": result.at_bound}
+    remark = next((remark for remark, names in marked.items() if name in names), "")
+    error = min(filter(None, (plain, robust)), default=None)
+    return {
+        "parameter": name,
+        "value": _to_error(value, 0) if remark in ("fixed", "at a bound") and error is None else text,
+        "stderr": plain_text,
+        "stderr_robust": "" if robust_text in ("-", plain_text) else robust_text,
+        "95% interval": _interval(value, error, result.intervals.get(name)),
+        "": remark,
+    }
 
 
 def parameter_table(result: Answer) -> Cells:
-    columns = {"stderr": result.stderr}
-    if robust_ratio(result) > MUCH_LARGER:
-        columns = {"stderr_robust": result.stderr_robust} | columns
-    remarks = dict.fromkeys(result.at_bound, "at a bound") | dict.fromkeys(result.unidentified, "unidentified")
-    remarks |= dict.fromkeys(result.fixed, "fixed")
-    lines = [
-        (name, *rounded(value, *(errors.get(name) for errors in columns.values())), remarks.get(name, ""))
-        for name, value in list(result.parameters.items())[:MOST_PARAMETERS]
-    ]
+    cells = [_line(result, name) for name in list(result.parameters)[:MOST_PARAMETERS]]
+    empty = {"stderr_robust": "", "95% interval": "-"}  # such a column is left out if it says nothing
+    header = tuple(name for name in cells[0] if any(line[name] != empty.get(name) for line in cells))
+    lines = [tuple(line[name] for name in header) for line in cells]
     hidden = len(result.parameters) - len(lines)
     notes = [f"{hidden:,} more parameters are in the result's `parameters`."] if hidden else []
-    return Cells(("parameter", "value", *columns, ""), lines, notes)
+    return Cells(header, lines, notes)
 
 
 def figures(result: Answer) -> list[str]:

@@ -57,6 +57,7 @@ def test_a_result_and_a_report_of_format_1_open(stored):
     result = Result.load(stored)
     assert (result.status, result.rows) == ("converged", 200)
     assert result.parameters == pytest.approx({"top": 3, "half": 0.5}, abs=0.01)
+    assert (result.intervals, result.node_inputs) == ({"top": None, "half": None}, None)
     html = write_report(stored).read_text()
     assert "<h1>Converged" in html
     assert "rate, residual against s" in html

@@ -42,3 +42,11 @@ def test_a_full_disk_is_named_and_leaves_no_part_of_the_file(tmp_path, name):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_censored_cell_has_no_residual(tmp_path):
+    y, censored = np.array([[0.5], [3.0], [200.0]]), np.array([[-1.0], [0.0], [1.0]])
+    write_fitted(tmp_path / "fitted.csv", Problem(y, (), ("t",), ("y",), y, censored=censored), y - 1, PLAIN)
+    assert pl.read_csv(tmp_path / "fitted.csv").select("y", "y_residual", "y_censored").rows() == [
+        (0.5, None, -1), (3, 1, 0), (200, None, 1)
+    ]  # fmt: skip

@@ -11,6 +11,8 @@ from lpigd_dist.errors import JobError
 from lpigd_dist.report import plots
 from lpigd_dist.report.folder import Folder
 from lpigd_dist.report.html import write_report
+from lpigd_dist.report.page import row_plots
+from lpigd_dist.report.result import Result
 from lpigd_dist.report.timeline import Timeline
 from lpigd_dist.workers.scheduler import Span
 
@@ -110,3 +112,23 @@ def test_a_report_can_be_made_again_or_from_the_result_alone(report, finished, t
     assert "1.235" in write_report(tmp_path).read_text()
     with pytest.raises(JobError, match="No fit has begun"):
         write_report(tmp_path / "elsewhere")
+
+
+def test_the_folder_keeps_the_intervals_and_the_nodes(report, finished, tmp_path):
+    standing, solution = finished(intervals=np.array([[1.2, 1.3], [1.1, np.inf]]))
+    assert "<td>[1.100, inf]</td>" in report(standing, solution)
+    loaded = Result.load(tmp_path)
+    assert loaded.intervals == {"a": [1.2, 1.3], "b": [1.1, None]}
+    np.testing.assert_array_equal(loaded.node_inputs, solution.nodes)
+
+
+def test_a_censored_cell_is_drawn_like_one_that_was_not_measured(finished):
+    standing, solution = finished()
+    problem = standing.job.problem
+    censored = (problem.y > 1.5).astype(float)
+
+    def residuals(**changes):
+        job = replace(standing.job, problem=replace(problem, **changes))
+        return row_plots(job, solution.fitted, solution.nodes).residuals
+
+    assert residuals(censored=censored) == residuals(y=np.where(censored, np.nan, problem.y)) != residuals()

@@ -10,7 +10,7 @@ from lpigd_dist.report.result import Result
 
 FIELDS = (
     "format status message parameters stderr covariance at_bound stderr_robust unidentified rmse warnings "
-    "loss error_estimate rows nodes rounds oracle_calls replayed_calls failed_calls seconds columns fixed"
+    "loss error_estimate rows nodes rounds oracle_calls replayed_calls failed_calls seconds columns fixed intervals"
 )
 
 
@@ -33,6 +33,13 @@ def test_a_value_that_does_not_exist_is_null(result_of):
     assert stored["stderr"] == {"a": None, "b": 2}
     assert stored["covariance"] == [[None, None], [None, 4]]
     assert (stored["loss"], stored["rmse"]) == (None, {"y": None})
+
+
+def test_an_open_side_and_a_fixed_parameter_have_none_for_their_interval(result_of):
+    ends = np.array([[1.2, 1.3], [0, np.inf], [np.nan, np.nan]])
+    result = result_of(names=("a", "b", "c"), fixed=("c",), intervals=ends)
+    assert result.intervals == json.loads(result.to_json())["intervals"] == {"a": [1.2, 1.3], "b": [0, None], "c": None}
+    assert "<td>[1.200, 1.300]</td>" in result._repr_html_()
 
 
 def test_a_result_loads_from_its_folder_or_its_file(result_of, tmp_path):
