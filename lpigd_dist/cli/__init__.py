@@ -8,7 +8,18 @@ from typing import Annotated
 import typer
 
 import lpigd_dist
-from lpigd_dist.cli import bench_calls, bench_paper, bench_workers, check, fit, init, results, serve, theory
+from lpigd_dist.cli import (
+    bench_calls,
+    bench_paper,
+    bench_record,
+    bench_workers,
+    check,
+    fit,
+    init,
+    results,
+    serve,
+    theory,
+)
 from lpigd_dist.cli.status import BAD_INPUT, FAILED, INTERRUPTED
 from lpigd_dist.errors import JobError, LpigdError
 
@@ -28,6 +39,7 @@ COMMANDS: list[Callable[..., None]] = [
 ]
 BENCHMARKS: list[Callable[..., None]] = [
     bench_calls.calls,
+    bench_record.record,
     bench_calls.honesty,
     bench_calls.nist,
     bench_calls.rows,

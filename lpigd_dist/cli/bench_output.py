@@ -12,6 +12,7 @@ from lpigd_dist.errors import JobError
 
 DEFAULT_OUT = Path("lpigd-out/bench")
 Out = Annotated[Path, typer.Option(metavar="DIR", help="Where the JSON and any plot go.")]
+Processes = Annotated[int, typer.Option(min=1, max=256, help="That share the problems. Only times depend on it.")]
 
 
 def make_folder(out: Path) -> None:

@@ -39,7 +39,7 @@ class StandIn:
 
 def all_rows(case: Case, spread: Array | float = 1.0) -> StandIn:
     """The problem itself. `spread` (q,) multiplies each output's sigma."""
-    x, y, sigma = case.problem.x, case.problem.y, case.problem.sigma
+    x, y, sigma = case.lines, case.problem.y, case.problem.sigma
     if y is None:
         return StandIn(x, np.full(len(x), 1 / len(x)))
     weights = np.isfinite(y) / (spread * (1.0 if sigma is None else sigma)) ** 2

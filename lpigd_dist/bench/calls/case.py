@@ -16,11 +16,15 @@ Block = Callable[[Array, Array], Array]  # x (k, d) and theta (p,), to one line 
 
 # Several times what SciPy needs on all rows: a fit that gets there will not end.
 MOST_JACOBIANS = 1000
+TRANSFORMS = {"none": np.positive, "log": np.log, "sqrt": np.sqrt}
 
 
 @dataclass(frozen=True)
 class Case:
-    """A problem and its oracle. z stands for the parameters that are not fixed, in logarithms where they are `log`."""
+    """A problem and its oracle. z stands for the parameters that are not fixed, in logarithms where they are `log`.
+
+    An oracle of trajectories takes the `lines` of whole trajectories, one trajectory after another.
+    """
 
     name: str
     problem: Problem
@@ -37,6 +41,16 @@ class Case:
     def width(self) -> int:
         """Numbers that one call returns."""
         return len(self.problem.outputs if self.is_simulator else self.problem.parameters)
+
+    @cached_property
+    def lines(self) -> Array:
+        """All rows as the oracle takes them: a trajectory's time and signals, and then the inputs."""
+        return self.problem.x if self.problem.along is None else np.hstack([self.problem.along, self.problem.x])
+
+    def calls_for(self, lines: Array) -> int:
+        if self.problem.along is None:
+            return len(lines)
+        return 1 + int(np.diff(lines[:, self.problem.along.shape[1] :], axis=0).any(axis=1).sum())
 
     @cached_property
     def start(self) -> Array:
@@ -63,15 +77,14 @@ class Case:
     def natural(self, z: Array) -> Array:
         theta = self.start.copy()
         theta[self.free] = z
-        searched_in_log = np.intersect1d(self.free, self.logged)
-        theta[searched_in_log] = np.exp(theta[searched_in_log])
+        theta[self._searched_in_log] = np.exp(theta[self._searched_in_log])
         return theta
 
     def transformed(self, outputs: Array) -> Array:
         """(k, q) outputs on the scale on which they are fitted."""
-        logs = [j for j, transform in enumerate(self.problem.transform) if transform == "log"]
         outputs = outputs.copy()
-        outputs[:, logs] = np.log(outputs[:, logs])
+        for j, transform in enumerate(self.problem.transform):
+            outputs[:, j] = TRANSFORMS[transform](outputs[:, j])
         return outputs
 
     def resampled(self, seed: int) -> "Case":
@@ -81,6 +94,10 @@ class Case:
         columns = {name: getattr(self.problem, name) for name in ("x", "y", "sigma", "group", "row_numbers")}
         taken = {name: column[rows] for name, column in columns.items() if column is not None and len(column) == n}
         return replace(self, problem=replace(self.problem, **taken), method=replace(self.method, seed=seed))
+
+    @cached_property
+    def _searched_in_log(self) -> Indices:
+        return np.intersect1d(self.free, self.logged)
 
     def _column(self, key: str) -> np.ndarray:
         return np.array([getattr(parameter, key) for parameter in self.problem.parameters])
@@ -93,34 +110,40 @@ class Counter:
     case: Case
     calls: int = 0
     rounds: int = 0
-    oracle_seconds: float = 0.0
+    oracle_seconds: float = 0.0  # CPU time
     path: list[tuple[int, Array]] = field(default_factory=list)  # calls so far, and the best theta by then
 
     def __call__(self, x: Array, theta: Array) -> Array:
         """(k, q) outputs, or (k, p) gradients."""
-        self.calls += len(x)
-        began = time.perf_counter()
+        self.calls += self.case.calls_for(x)
+        began = time.process_time()
         with np.errstate(all="ignore"):
             values = np.asarray(self.case.oracle(x, theta), dtype=float).reshape(len(x), self.case.width)
-        self.oracle_seconds += time.perf_counter() - began
+        self.oracle_seconds += time.process_time() - began
         return values
 
     def answer(self, calls: Calls) -> Replies:
         self.rounds += 1
-        values = np.empty((len(calls), self.case.width))
-        for index in np.unique(calls.theta_index):
-            chosen = calls.theta_index == index
-            values[chosen] = self(calls.x[chosen], calls.thetas[index].copy())
-        failed = np.flatnonzero(~np.isfinite(values).all(axis=1))
-        values[failed] = np.nan
+        offsets = calls.offsets
+        values = np.empty((offsets[-1], self.case.width))
+        if calls.along is None:
+            for index in np.unique(calls.theta_index):
+                chosen = calls.theta_index == index
+                values[chosen] = self(calls.x[chosen], calls.thetas[index].copy())
+        for i, along in enumerate(calls.along or ()):
+            lines = np.hstack([along, np.tile(calls.x[i], (len(along), 1))])
+            values[offsets[i] : offsets[i + 1]] = self(lines, calls.thetas[calls.theta_index[i]].copy())
+        owners = np.repeat(np.arange(len(calls)), np.diff(offsets))
+        failed = np.unique(owners[~np.isfinite(values).all(axis=1)])
+        values[np.isin(owners, failed)] = np.nan
         return Replies(values, failures=dict.fromkeys(failed.tolist(), Failure("invalid", "a value is not finite")))
 
 
 @threadpool_limits.wrap(limits=1, user_api="blas")  # as in a real fit, whose sums and times it must share
-def solve(counter: Counter, method: Method, width: int, seconds: float = np.inf) -> Solution:
+def solve(counter: Counter, method: Method, width: int, seconds: float = np.inf, most_calls: int = 0) -> Solution:
     """Drive our solver until it ends, or has used its calls or these CPU seconds (status `budget`)."""
     problem = counter.case.problem
-    most_calls = method.max_calls or MOST_JACOBIANS * len(problem.x) * (len(problem.parameters) + 1)
+    most_calls = most_calls or method.max_calls or MOST_JACOBIANS * len(problem.x) * (len(problem.parameters) + 1)
     deadline = time.process_time() + seconds
     solver = Solver(problem, method, width)
     steps, replies = solver.steps(), None

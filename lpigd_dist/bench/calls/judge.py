@@ -65,7 +65,7 @@ def find_optimum(case: Case, cache: Path | None = None) -> Optimum:
     if cache is None:
         return search(case)
     problem = case.problem
-    parts = problem.x, problem.y, problem.sigma, case.bounds, case.free, Counter(case)(problem.x[:100], case.start)
+    parts = case.lines, problem.y, problem.sigma, case.bounds, case.free, Counter(case)(case.lines[:100], case.start)
     digest = hashlib.sha256(b"".join(np.asarray(part, dtype=float).tobytes() for part in parts))
     digest.update(repr((problem.transform, REVISION)).encode())
     file = cache / f"{digest.hexdigest()}.npz"

@@ -33,7 +33,7 @@ class Scale:
     status: str
     calls: int
     rounds: int
-    seconds: float  # wall time outside the oracle
+    seconds: float  # CPU time outside the oracle
     peak_mib: int  # the data included
     error: float  # in standard errors; for the gradient oracle, the all-rows gradient over that at the start
 
@@ -53,9 +53,9 @@ def _in_fresh_process(build: Callable[[], Case], judge: Callable[[Case, Array], 
 
 def _measure(build: Callable[[], Case], judge: Callable[[Case, Array], float], width: int) -> Scale:
     case = build()
-    counter, began = Counter(case), time.perf_counter()
+    counter, began = Counter(case), time.process_time()
     found = solve(counter, Method(), width)
-    seconds = time.perf_counter() - began - counter.oracle_seconds
+    seconds = time.process_time() - began - counter.oracle_seconds
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
     shape = "simulator" if case.is_simulator else "gradient", len(case.problem.x), len(case.start)
     return Scale(*shape, found.status, counter.calls, counter.rounds, seconds, peak, judge(case, found.theta))

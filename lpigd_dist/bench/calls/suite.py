@@ -35,14 +35,18 @@ def problems(folder: Path | None, wanted: Sequence[str] | None) -> Iterator[Draw
     if folder is None:
         yield from (partial(generate, name) for name in _generated_names(wanted))
         return
-    files = {
-        file.parent.resolve().name: file for file in sorted([*folder.glob("job.toml"), *folder.glob("*/job.toml")])
-    }
-    if not files:
-        raise JobError(f"{folder} holds no job.toml, nor does a folder in it.")
+    files = job_files(folder)
     for name in choose(wanted, list(files), "job"):
         with ExitStack() as stack:
             yield partial(_draw, _open_job(name, files[name], stack))
+
+
+def job_files(folder: Path) -> dict[str, Path]:
+    """Each job.toml in the folder or one level below it, by its folder's name."""
+    files = sorted([*folder.glob("job.toml"), *folder.glob("*/job.toml")])
+    if not files:
+        raise JobError(f"{folder} holds no job.toml, nor does a folder in it.")
+    return {file.parent.resolve().name: file for file in files}
 
 
 def _generated_names(wanted: Sequence[str] | None) -> list[str]:
