@@ -10,6 +10,7 @@ import typer
 import lpigd_dist
 from lpigd_dist.cli import (
     bench_calls,
+    bench_honesty,
     bench_paper,
     bench_record,
     bench_workers,
@@ -40,7 +41,7 @@ COMMANDS: list[Callable[..., None]] = [
 BENCHMARKS: list[Callable[..., None]] = [
     bench_calls.calls,
     bench_record.record,
-    bench_calls.honesty,
+    bench_honesty.honesty,
     bench_calls.nist,
     bench_calls.rows,
     bench_paper.paper,

@@ -1,4 +1,4 @@
-"""lpigd bench calls, honesty, nist and rows."""
+"""lpigd bench calls, nist and rows."""
 
 from pathlib import Path
 from typing import Annotated
@@ -23,8 +23,8 @@ Problems = Annotated[
     list[str] | None,
     typer.Option(
         metavar="NAME",
-        help="Only these; repeat it or use commas. Without a folder it also takes the generated problems "
-        "that the solver was tuned on, and 'tuning' for all of those.",
+        help="Only these; repeat it or use commas. Without a folder: any generated problem, "
+        "or the sets 'tuning', 'held_out' and 'one_run'.",
     ),
 ]
 Tolerance = Annotated[float, typer.Option(min=LEAST_TOLERANCE, max=MOST_TOLERANCE, help="In standard errors.")]
@@ -62,36 +62,6 @@ def calls(
     publish(out / "calls.json", outcomes, None if as_json else table, tolerance=tolerance, width=width, seed=seed)
     display.plot_calls(outcomes, tolerance, out / "calls.png")
     typer.echo(f"Wrote {out / 'calls.png'}", err=True)
-
-
-def honesty(
-    jobs: Jobs = None,
-    problem: Problems = None,
-    tolerance: Annotated[
-        list[float] | None,
-        typer.Option(min=LEAST_TOLERANCE, max=MOST_TOLERANCE, help="Repeat it for several. [default: 1, 0.1, 0.01]"),
-    ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="Trials of each problem, each with its own rows and seed.")] = 20,
-    first_seed: Annotated[int, typer.Option(min=0, help="Seed 0 has a job's own rows; the others resample them.")] = 0,
-    width: Width = 2,
-    out: Out = DEFAULT_OUT,
-    as_json: Json = False,
-) -> None:
-    """Measure how often a converged fit is truly within its tolerance."""
-    from lpigd_dist.bench.calls import display, judge, suite
-    from lpigd_dist.bench.calls.honesty import Trial, run_trials, summarise
-
-    tolerances, summaries = list(dict.fromkeys(tolerance or (1.0, 0.1, 0.01))), []
-    make_folder(out)
-    for draw in suite.problems(jobs, problem):
-        trials: list[Trial] = []
-        for seed in range(first_seed, first_seed + seeds):
-            case = draw(seed)
-            latest = list(run_trials(case, judge.find_optimum(case, out / "optima"), tolerances, width))
-            typer.echo(f"{case.name}, seed {seed}: {'; '.join(map(str, latest))}", err=True)
-            trials += latest
-        summaries += [summarise(case.name, each, trials) for each in tolerances]
-    publish(out / "honesty.json", summaries, None if as_json else display.honesty_table(summaries), width=width)
 
 
 def nist(

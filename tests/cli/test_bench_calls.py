@@ -84,3 +84,9 @@ def test_rows_measures_both_kinds_of_oracle(tmp_path):
 def test_a_wrong_choice_is_refused(tmp_path, arguments, named):
     done = bench(tmp_path, *arguments)
     assert (done.returncode, named in done.stderr) == (2, True)
+
+
+def test_honesty_draws_the_problems_that_are_asked_for(tmp_path):
+    found = results(tmp_path, "honesty", "--draws", "2", "--first", "2", "--seconds", "1")
+    assert [each["number"] for each in found] == [2, 3]
+    assert all(each["calls"] and each["scipy_calls"] and each["description"] for each in found)

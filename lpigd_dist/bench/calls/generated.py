@@ -10,6 +10,7 @@ from lpigd_dist.solver.problem import Method
 
 HELD_OUT = {build.__name__: build for build in held_out_set.PROBLEMS}
 TUNING = {build.__name__: build for build in tuning_set.PROBLEMS}
+SETS = {"tuning": list(TUNING), "held_out": list(HELD_OUT)}
 GENERATED = HELD_OUT | TUNING
 
 

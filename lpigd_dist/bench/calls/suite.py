@@ -11,7 +11,7 @@ import numpy as np
 
 from lpigd_dist import api
 from lpigd_dist.bench.calls.case import Block, Case
-from lpigd_dist.bench.calls.generated import GENERATED, HELD_OUT, TUNING, generate
+from lpigd_dist.bench.calls.generated import GENERATED, SETS, generate
 from lpigd_dist.calls import Array, Calls
 from lpigd_dist.errors import JobError, OracleError
 from lpigd_dist.job.job import Job
@@ -50,9 +50,9 @@ def job_files(folder: Path) -> dict[str, Path]:
 
 
 def _generated_names(wanted: Sequence[str] | None) -> list[str]:
-    """The held-out set if none is wanted. `tuning` stands for the whole tuning set."""
-    names = choose(wanted or list(HELD_OUT), [*GENERATED, "tuning"], "problem")
-    return list(dict.fromkeys(each for name in names for each in (TUNING if name == "tuning" else [name])))
+    """The held-out set if none is wanted. The name of a set stands for its problems."""
+    names = choose(wanted or ["held_out"], [*GENERATED, *SETS], "problem")
+    return list(dict.fromkeys(each for name in names for each in SETS.get(name, [name])))
 
 
 def _draw(case: Case, seed: int) -> Case:

@@ -1,0 +1,1 @@
+"""Fits of problems drawn at random, and a judge of whether `converged` was true."""
