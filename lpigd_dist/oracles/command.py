@@ -11,7 +11,7 @@ import stat
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
 from lpigd_dist.oracles.answers import answer_each, not_finite
 from lpigd_dist.oracles.bundle import Bundle
+from lpigd_dist.oracles.output_file import OutputFile
 from lpigd_dist.oracles.printouts import Reader, read_outputs
 from lpigd_dist.oracles.protocol import SECRETS, CallFailed, Evaluate, Signature
 from lpigd_dist.oracles.scratch import call_folder, keep, sweep
@@ -28,6 +29,8 @@ from lpigd_dist.oracles.templates import Block, with_summaries
 STDOUT, STDERR = "lpigd.stdout", "lpigd.stderr"
 # A failure shows this much of the end of the error output: about a screen.
 TAIL_LINES, TAIL_BYTES = 20, 4000
+# The oracle's log gets this much of the end of each call's error output, so that a loud solver cannot fill the disk.
+LOGGED_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -121,8 +124,7 @@ class _Runner:
                 self._prepare(folder, values)
                 return self._outputs(folder, self._run(folder, values), along)
         except (OSError, JobError) as error:
-            hint = ". A script needs a #! line." if getattr(error, "errno", None) == errno.ENOEXEC else ""
-            raise CallFailed("error", f"The command could not be run: {error}{hint}") from None
+            raise CallFailed("error", f"The command could not be run: {error}") from None
 
     def _prepare(self, folder: Path, values: Mapping[str, Any]) -> None:
         oracle = self.oracle
@@ -146,26 +148,42 @@ class _Runner:
         env = {**self.environment, "PWD": str(folder), **own}
         # Files, not pipes: a helper that outlives the command would hold a pipe open.
         with (folder / STDOUT).open("wb") as out, (folder / STDERR).open("wb") as err:
-            return subprocess.call(arguments, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+            try:
+                return subprocess.call(arguments, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+            except OSError as error:
+                hint = self._line_ends(folder) or _interpreter(folder / self.program, error)
+                raise CallFailed("error", f"The command could not be run: {error}.{hint}") from None
+
+    def _line_ends(self, folder: Path) -> str:
+        """Advice if a script has Windows line ends, whose carriage return a shell takes for part of a word."""
+        oracle = self.oracle
+        names: list[str | Path] = [*oracle.copies, *oracle.links, *oracle.templates]
+        names += [self.locate(each) for each in oracle.arguments if isinstance(each, Path)]
+        shell_scripts = [folder / name for name in names if Path(name).suffix in (".sh", ".bash")]
+        for script in folder / self.program, *shell_scripts:
+            line = _first_line(script)
+            if line.endswith(b"\r\n") and (line.startswith(b"#!") or script in shell_scripts):
+                return f" {script.name} has Windows line ends (CRLF). Save it with Unix ones (LF), as dos2unix does."
+        return ""
 
     def _outputs(self, folder: Path, status: int, along: Array | None) -> Array:
         oracle = self.oracle
         if status in oracle.retry_exit_codes:
             raise CallFailed("busy", f"The command exited with status {status}: wait and retry.{_ending(folder)}")
-        text_of = functools.cache(functools.partial(_text, folder))
+        file_of = functools.partial(_file, folder)
         try:
-            self._judge(folder, status, text_of)
+            self._judge(folder, status)
             times = None if along is None else along[:, 0]
-            outputs = read_outputs(oracle.signature.outputs, oracle.readers, text_of, times)
+            outputs = read_outputs(oracle.signature.outputs, oracle.readers, file_of, times)
             if fault := not_finite(outputs, oracle.signature):
                 raise CallFailed("invalid", fault)
         except CallFailed as error:
-            message = f"{error}{_ending(folder)}\nIts folder is kept: {keep(folder)}"
+            message = f"{error}{self._line_ends(folder)}{_ending(folder)}\nIts folder is kept: {keep(folder)}"
             raise CallFailed(error.kind, message) from None
-        sys.stderr.write(text_of(STDERR))  # the solver's warnings belong in the oracle's log
+        sys.stderr.write(file_of(STDERR).ending(LOGGED_BYTES))  # the solver's warnings belong in the oracle's log
         return outputs
 
-    def _judge(self, folder: Path, status: int, text_of: Callable[[str | None], str]) -> None:
+    def _judge(self, folder: Path, status: int) -> None:
         name = Path(self.program).name
         if status < 0:
             raise CallFailed("error", f"{name} was ended by signal {-status} ({signal.strsignal(-status)}).")
@@ -175,23 +193,35 @@ class _Runner:
             return
         written = [each.file for each in self.oracle.readers.values() if each.file and (folder / each.file).is_file()]
         for file in dict.fromkeys([None, STDERR, *written]):
-            if match := re.search(self.oracle.fail_pattern, text_of(file), re.MULTILINE):
+            if match := next(_file(folder, file).matches(self.oracle.fail_pattern), None):
                 raise CallFailed("error", f"{name} wrote {match[0][:200]!r}, which `fail_pattern` marks as a failure.")
 
 
-def _text(folder: Path, name: str | None) -> str:
-    try:
-        return (folder / (name or STDOUT)).read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise CallFailed("invalid", f"Cannot read the command's output file {name}: {error.strerror}.") from None
+def _file(folder: Path, name: str | None) -> OutputFile:
+    return OutputFile(folder / (name or STDOUT), name or "standard output")
+
+
+def _first_line(script: Path) -> bytes:
+    with contextlib.suppress(OSError), script.open("rb") as file:
+        return file.readline(TAIL_BYTES)
+    return b""
+
+
+def _interpreter(program: Path, error: OSError) -> str:
+    """The system blames a script for what is wrong with its first line."""
+    if error.errno == errno.ENOEXEC:
+        return " A script needs a #! line, with nothing before it."
+    line = _first_line(program)
+    if error.errno == errno.ENOENT and line.startswith(b"#!"):
+        return f" The interpreter in its line {line.decode(errors='replace').strip()!r} is not on this machine."
+    return ""
 
 
 def _ending(folder: Path) -> str:
     """The end of the error output, or of standard output, where many solvers report their errors."""
     for name, title in (STDERR, "error output"), (STDOUT, "standard output"):
-        with contextlib.suppress(OSError), (folder / name).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
-            if lines := file.read().decode(errors="replace").strip().splitlines()[-TAIL_LINES:]:
+        with contextlib.suppress(CallFailed):
+            if lines := _file(folder, name).ending(TAIL_BYTES).strip().splitlines()[-TAIL_LINES:]:
                 shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n".join(f"  {line}" for line in lines))
                 return f"\nThe end of its {title}:\n{shown}"
     return ""

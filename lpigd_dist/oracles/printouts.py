@@ -1,23 +1,20 @@
 """Finds a command's outputs in what it printed or wrote."""
 
 import re
-import reprlib
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from lpigd_dist.calls import Array
+from lpigd_dist.oracles.output_file import OutputFile
+from lpigd_dist.oracles.printed_numbers import COMMA_ADVICE, number, required_number, with_decimal_points
+from lpigd_dist.oracles.printed_table import read_columns
 from lpigd_dist.oracles.protocol import CallFailed
 
-# Fortran writes 1.0D+03, and drops the letter when the exponent has three digits: 1.0+100.
-_NUMBER = re.compile(
-    r"([+-]?(?:\d+\.?\d*|\.\d+))(?:[edq]([+-]?\d+)|(?<=\d)([+-]\d{3}))?|[+-]?(?:nan|inf|infinity)", re.I
-)
-# A table's lines start with a number, or with the stars that Fortran prints for one that does not fit.
-_TABLE_LINE = re.compile(r"(?im)^[ \t]*(?:[+-]?(?:\.?\d|(?:nan|inf|infinity)\b)|\*+[ \t,;]+[+-]?\.?\d).*")
-_CELL_BREAK = re.compile(r"\s*[,;]\s*|\s+")
 _WORD = re.compile(r"[^\s,;=:()\[\]]+")
+_DECIMALS = re.compile(r",\d+(?![\d.,])")
 # A printed time may fall short of the last row's by this share of it: six digits' rounding.
 PRINTED_TIME_ROUNDING = 1e-5
 
@@ -31,100 +28,79 @@ class Reader:
     column: int | str | None = None  # from 1, or a name in the header
     along: int | str | None = None  # the column that holds the solver's own times
 
-    @property
-    def source(self) -> str:
-        return self.file or "standard output"
-
 
 def read_outputs(
-    outputs: tuple[str, ...], readers: Mapping[str, Reader], text_of: Callable[[str | None], str], times: Array | None
+    outputs: tuple[str, ...],
+    readers: Mapping[str, Reader],
+    file_of: Callable[[str | None], OutputFile],
+    times: Array | None,
 ) -> Array:
     """(q,), or (k, q) for a trajectory at `times`. Outputs without a reader are on standard output, in order."""
-    found = {name: _read(name, reader, text_of(reader.file), times) for name, reader in readers.items()}
+    found: dict[str, float | Array] = {}
+    tables: dict[str | None, dict[str, Reader]] = {}
+    for name, reader in readers.items():
+        if reader.pattern is not None:
+            found[name] = _matches(name, reader.pattern, file_of(reader.file), times)
+        elif reader.column is None:
+            found[name] = _plain([name], file_of(reader.file), times)[0]
+        else:
+            tables.setdefault(reader.file, {})[name] = reader
+    for file, some in tables.items():
+        found.update(_columns(some, file_of(file), times))
     if rest := [name for name in outputs if name not in readers]:
-        found.update(zip(rest, _plain(rest, text_of(None), "standard output", times), strict=True))
+        found.update(zip(rest, _plain(rest, file_of(None), times), strict=True))
     return np.array([found[name] for name in outputs]).T
 
 
-def number(text: str) -> float | None:
-    match = _NUMBER.fullmatch(text.strip())
-    if match is None:
-        return None
-    return float(f"{match[1]}e{match[2] or match[3] or 0}" if match[1] else match[0])
+def _columns(readers: Mapping[str, Reader], file: OutputFile, times: Array | None) -> dict[str, float | Array]:
+    """The outputs that one table holds, from one pass over it."""
+    wanted = list(dict.fromkeys(filter(None, (key for each in readers.values() for key in (each.column, each.along)))))
+    table: dict[object, Array] = dict(zip(wanted, read_columns(file, wanted, times is None).T, strict=True))
+
+    def output(reader: Reader) -> float | Array:
+        if times is None:
+            return table[reader.column][-1]
+        if reader.along is None:
+            return _one_for_each_row(table[reader.column], times, file.title)
+        return _interpolated(times, table[reader.along], table[reader.column], file.title)
+
+    return {name: output(reader) for name, reader in readers.items()}
 
 
-def _read(name: str, reader: Reader, text: str, times: Array | None) -> float | Array:
-    if reader.pattern is not None:
-        return _matches(name, reader, text, times)
-    if reader.column is None:
-        return _plain([name], text, reader.source, times)[0]
-    table = _table(text, reader.source, last_only=times is None)
-    values = _column(table, reader.column, text, reader.source)
-    if times is None:
-        return values[-1]
-    if reader.along is None:
-        return _one_for_each_row(values, times, reader.source)
-    return _interpolated(times, _column(table, reader.along, text, reader.source), values, reader.source)
+def _matches(name: str, pattern: str, file: OutputFile, times: Array | None) -> float | Array:
+    where, matches = f"The pattern for {name} in {file.title}", file.matches(pattern)
+    found = np.fromiter((_matched(match, where) for match in (deque(matches, 1) if times is None else matches)), float)
+    if not len(found):
+        raise CallFailed("invalid", f"The pattern '{pattern}' for {name} matches nothing in {file.title}.")
+    return found[-1] if times is None else _one_for_each_row(found, times, file.title)
 
 
-def _matches(name: str, reader: Reader, text: str, times: Array | None) -> float | Array:
-    found = re.findall(reader.pattern or "", text, re.MULTILINE)
-    if not found:
-        raise CallFailed("invalid", f"The pattern '{reader.pattern}' for {name} matches nothing in {reader.source}.")
-    where = f"The pattern for {name} in {reader.source}"
-    if times is None:
-        return _cell(found[-1], where)
-    return _one_for_each_row(np.array([_cell(cell, where) for cell in found]), times, reader.source)
+def _matched(match: re.Match[str], where: str) -> float:
+    group = match.re.groups
+    text = match[group] or ""
+    is_whole = text.strip().lstrip("+-").isdigit() and match.end(group) == match.end()
+    if is_whole and (rest := _DECIMALS.match(match.string, match.end())):
+        raise CallFailed("invalid", f"{where} takes only {text!r} of {text + rest[0]!r}.{COMMA_ADVICE}")
+    return required_number(text, where)
 
 
-def _plain(names: list[str], text: str, source: str, times: Array | None) -> Array:
+def _plain(names: list[str], file: OutputFile, times: Array | None) -> Array:
     """One number, or one column, for each name."""
     advice = f"but the job needs {len(names)} ({', '.join(names)}). Use `read` to say where each output is."
     if times is not None:
-        table = _one_for_each_row(_table(text, source, last_only=False), times, source)
+        table = _one_for_each_row(read_columns(file, None, last_only=False), times, file.title)
         if table.shape[1] != len(names):
-            raise CallFailed("invalid", f"The table in {source} has {table.shape[1]} columns, {advice}")
+            raise CallFailed("invalid", f"The table in {file.title} has {table.shape[1]} columns, {advice}")
         return table.T
-    line = text.rstrip().rpartition("\n")[2]
-    numbers = [value for value in map(number, _WORD.findall(line)) if value is not None]
+    line = file.last_line()
+    pointed = with_decimal_points(line)
+    numbers = [value for value in map(number, _WORD.findall(pointed)) if value is not None]
     if len(numbers) != len(names):
-        raise CallFailed("invalid", f"The last line of {source}, {line[:200]!r}, has {len(numbers)} numbers, {advice}")
+        advice += COMMA_ADVICE if _DECIMALS.search(pointed) else ""
+        raise CallFailed(
+            "invalid", f"The last line of {file.title}, {line[:200]!r}, has {len(numbers)} numbers, {advice}"
+        )
     return np.array(numbers)
-
-
-def _cell(text: str, where: str) -> float:
-    value = number(text)
-    if value is None:
-        raise CallFailed("invalid", f"{where} has {reprlib.repr(text)}, which is not a number.")
-    return value
-
-
-def _cells(line: str) -> list[str]:
-    return _CELL_BREAK.split(line.strip().rstrip(",;"))
-
-
-def _table(text: str, source: str, last_only: bool) -> Array:
-    lines = _TABLE_LINE.findall(text)
-    if not lines:
-        raise CallFailed("invalid", f"There is no line of numbers in {source}.")
-    rows = [[_cell(cell, f"The table in {source}") for cell in _cells(line)] for line in lines[-last_only:]]
-    if len(set(map(len, rows))) > 1:
-        raise CallFailed("invalid", f"The lines of numbers in {source} differ in length. Use a `pattern` to pick some.")
-    return np.array(rows)
-
-
-def _column(table: Array, column: int | str, text: str, source: str) -> Array:
-    width = table.shape[1]
-    if isinstance(column, int):
-        if column > width:
-            raise CallFailed("invalid", f"The table in {source} has {width} columns, so there is no column {column}.")
-        return table[:, column - 1]
-    for line in text.splitlines():
-        if column in line:
-            header = [cell.strip("\"'") for cell in _cells(line.lstrip("#%! \t"))]
-            if column in header and len(header) == width:
-                return table[:, header.index(column)]
-    raise CallFailed("invalid", f"No header of {width} names in {source} has {column!r}. Give the column's number.")
 
 
 def _one_for_each_row(values: Array, times: Array, source: str) -> Array:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from lpigd_dist.errors import JobError
 from lpigd_dist.oracles import scratch
-from lpigd_dist.oracles.printouts import number
+from lpigd_dist.oracles.printed_numbers import number
 from lpigd_dist.oracles.templates import parse_text
 from tests.oracles.asking import ask, build, calls, failure, ship, signature, values, write
 
@@ -228,3 +228,17 @@ def test_sweeping_keeps_live_and_timed_out_calls_only(tmp_path):
         scratch.sweep(tmp_path)
         assert live.exists()
     assert [path.name[:13] for path in tmp_path.iterdir()] == ["lpigd-failed-"]
+
+
+@pytest.mark.parametrize(
+    ("text", "command", "words"),
+    [
+        (b"#!/bin/sh\r\necho 1\r\n", ["./run.sh"], "run.sh has Windows line ends"),
+        (b"#!/usr/bin/env sh\r\necho 1\r\n", ["./run.sh"], "run.sh has Windows line ends"),
+        (b"if true; then\r\necho 1\r\nfi\r\n", ["sh", "run.sh"], "run.sh has Windows line ends"),
+        (b"#!/no/such/shell\necho 1\n", ["./run.sh"], "interpreter in its line '#!/no/such/shell'"),
+    ],
+)
+def test_a_script_that_cannot_start_says_why(tmp_path, text, command, words):
+    (write(tmp_path, {"run.sh": "#!"}) / "run.sh").write_bytes(text)
+    assert words in failure(build(tmp_path, command=command, scratch="scratch")).message
