@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,12 @@ from lpigd_dist.oracles.protocol import CallFailed, Evaluate, Signature
 # The entries of each input vector: names, and numbers that are passed as they are.
 Layout = Sequence[Sequence[str | float]]
 
+# How long a server that has gone is waited for: enough for a container to restart.
+RESTART_SECONDS = 60.0
+# A new worker waits less, since the likelier cause is then a wrong address.
+START_SECONDS = 10.0
+POLL_SECONDS = 0.25
+
 
 @dataclass(frozen=True)
 class UmbridgeOracle:
@@ -34,8 +41,16 @@ class UmbridgeOracle:
     formats: Mapping[str, str] = field(default_factory=dict)
 
     def fingerprint(self) -> str:
-        parts = self.url, self.model, self.config, self.layout, self.jacobian
-        return fingerprint_of(self.signature, self.version, *parts)
+        """A `version` vouches for the model, wherever its server now listens."""
+        return self._fingerprint(self.url if self.version is None else urlsplit(self.url).path)
+
+    @property
+    def former_fingerprint(self) -> str:
+        """What journals of format 1 hold, which always includes the address."""
+        return self._fingerprint(self.url)
+
+    def _fingerprint(self, place: str) -> str:
+        return fingerprint_of(self.signature, self.version, place, self.model, self.config, self.layout, self.jacobian)
 
     def files(self) -> tuple[Path | None, tuple[Path, ...]]:
         return None, ()
@@ -44,6 +59,7 @@ class UmbridgeOracle:
     def open(self, folder: Path | None = None) -> Iterator[Evaluate]:
         _spare_loopback_from_proxies()
         try:
+            _wait_for(self.url, time.monotonic() + START_SECONDS)
             client = _Client(self)
         except JobError:
             raise
@@ -88,15 +104,18 @@ class _Client:
         if oracle.model not in served:
             raise JobError(f"[oracle] umbridge: the server has no model {oracle.model!r}. It has {', '.join(served)}.")
         self.model = umbridge.HTTPModel(oracle.url, oracle.model)
-        self.layout = self._layout()
+        self.gone_since: float | None = None
+        names = (*self.signature.inputs, *self.signature.parameters, *self.signature.along)
+        self.fields = {key: name for name in names for key, text in oracle.config.items() if text == f"{{{{{name}}}}}"}
+        # The sizes may depend on the config, so one with fields is known only at a call.
+        self.layout = None if self.fields else self._layout(dict(oracle.config))
         self.backward = oracle.jacobian and self.model.supports_gradient()
         self.forward = oracle.jacobian and self.model.supports_apply_jacobian()
 
-    def _layout(self) -> Layout:
+    def _layout(self, config: dict[str, Any]) -> Layout:
         signature, given = self.signature, self.oracle.layout
         if signature.along:  # the sizes may depend on each trajectory, so the server checks them
             return given or [vector for vector in (signature.inputs, signature.parameters) if vector]
-        config = dict(self.oracle.config)
         sizes, returned = self.model.get_input_sizes(config), sum(self.model.get_output_sizes(config))
         if returned != signature.width:
             raise JobError(
@@ -112,23 +131,32 @@ class _Client:
         )
 
     def call(self, x: Array, theta: Array, along: Array | None) -> object:
-        values = self.signature.by_name(x, theta, along)
-        config = dict(self.oracle.config)
-        for name, value in values.items():
-            config.update({key: value for key, text in self.oracle.config.items() if text == f"{{{{{name}}}}}"})
-        values.update(zip(self.signature.inputs, x.tolist(), strict=True))  # a vector holds a category's index
-        entries = [self._entries(vector, values) for vector in self.layout]
-        vectors = [[number for _, number in vector] for vector in entries]
         try:
-            outputs = self.model(vectors, config)
-            flat = self._arranged(np.concatenate(outputs), outputs, along)
-            if not (self.forward or self.backward):
-                return flat
-            return flat, self._arranged(self._jacobian(entries, vectors, outputs, config), outputs, along)
+            result = self._request(x, theta, along)
         except CallFailed:
             raise
+        except JobError as error:
+            raise CallFailed("invalid", str(error)) from None
         except Exception as error:
+            # The call fails even if the server comes back, since it may be the cause. It is then counted and retried.
+            if isinstance(error, OSError):
+                since = self.gone_since or time.monotonic()
+                self.gone_since = None if _wait_for(self.oracle.url, since + RESTART_SECONDS) else since
             raise CallFailed("error", _explain(error, self.oracle)) from None
+        self.gone_since = None
+        return result
+
+    def _request(self, x: Array, theta: Array, along: Array | None) -> object:
+        values = self.signature.by_name(x, theta, along)
+        config = {**self.oracle.config, **{key: values[name] for key, name in self.fields.items()}}
+        values.update(zip(self.signature.inputs, x.tolist(), strict=True))  # a vector holds a category's index
+        entries = [self._entries(vector, values) for vector in self.layout or self._layout(config)]
+        vectors = [[number for _, number in vector] for vector in entries]
+        outputs = self.model(vectors, config)
+        flat = self._arranged(np.concatenate(outputs), outputs, along)
+        if not (self.forward or self.backward):
+            return flat
+        return flat, self._arranged(self._jacobian(entries, vectors, outputs, config), outputs, along)
 
     def _entries(self, vector: Sequence[str | float], values: Mapping[str, Any]) -> list[tuple[str | float, float]]:
         """Each number with the entry that it came from. A trajectory's column gives a number for each row."""
@@ -160,6 +188,19 @@ class _Client:
                         block[i] += np.array(self.model.gradient(out, into, vectors, unit, config)) @ picks
             rows.append(block)
         return np.concatenate(rows)
+
+
+def _wait_for(url: str, deadline: float) -> bool:
+    """Whether the server answers by then. The library's errors of connection and of JSON are all OSError."""
+    import umbridge
+
+    while True:
+        with contextlib.suppress(OSError):
+            umbridge.supported_models(url)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(POLL_SECONDS)
 
 
 def _explain(error: Exception, oracle: UmbridgeOracle) -> str:

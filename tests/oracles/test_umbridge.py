@@ -1,26 +1,37 @@
+import contextlib
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
 from lpigd_dist.errors import JobError, OracleError
-from tests.oracles.asking import ask, build, failure, signature, values
+from lpigd_dist.oracles import umbridge
+from tests.oracles.asking import ask, build, calls, failure, signature, values
 
 pytest.importorskip("umbridge")
 TWO = signature(outputs="u v")
 
 
-@pytest.fixture(scope="module")
-def url():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+@contextlib.contextmanager
+def serving(port=0):
+    with socket.create_server(("127.0.0.1", port)) as listener:
         command = [sys.executable, Path(__file__).with_name("umbridge_server.py"), str(listener.fileno())]
         with subprocess.Popen(command, pass_fds=[listener.fileno()]) as server:
-            address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            port = listener.getsockname()[1]
             listener.close()
-            yield address
-            server.kill()
+            try:
+                yield port
+            finally:
+                server.kill()
+
+
+@pytest.fixture(scope="module")
+def url():
+    with serving() as port:
+        yield f"http://127.0.0.1:{port}"
 
 
 @pytest.mark.parametrize("sizes", [[1, 2], [3]])
@@ -82,7 +93,33 @@ def test_a_mismatch_is_a_job_error(url, model, table, words):
         ask(build(names=TWO, umbridge=f"{url}/{model}", **table))
 
 
-def test_an_absent_server_is_named():
+def test_an_absent_server_is_named(monkeypatch):
+    monkeypatch.setattr(umbridge, "START_SECONDS", 0)
     with socket.socket() as closed, pytest.raises(OracleError, match="Is it running"):
         closed.bind(("127.0.0.1", 0))
         ask(build(umbridge=f"http://127.0.0.1:{closed.getsockname()[1]}/plain"))
+
+
+def test_a_server_that_restarts_is_waited_for_and_one_that_stays_away_is_not(monkeypatch):
+    with contextlib.ExitStack() as oracles, contextlib.ExitStack() as servers:
+        port = servers.enter_context(serving())
+        evaluate = oracles.enter_context(build(names=TWO, umbridge=f"http://127.0.0.1:{port}/plain").open())
+        servers.close()
+        threading.Timer(0.5, lambda: servers.enter_context(serving(port))).start()
+        assert evaluate(calls()).failures[0].kind == "error"
+        assert evaluate(calls()).values.tolist() == [[23, 53]]
+        servers.close()
+        monkeypatch.setattr(umbridge, "RESTART_SECONDS", 0.1)
+        assert "Is it running" in evaluate(calls()).failures[0].message
+
+
+def test_with_a_version_the_port_is_no_part_of_the_model():
+    def prints(**table):
+        return {build(umbridge=f"http://127.0.0.1:{port}/plain", **table).fingerprint() for port in (4242, 4243)}
+
+    assert (len(prints()), len(prints(version="1")), len(prints(version="1") | prints(version="2"))) == (2, 1, 2)
+
+
+def test_the_sizes_are_asked_for_with_the_fields_filled_in(url):
+    oracle = build(names=TWO, umbridge=f"{url}/plain", config={"gain": "{{x}}"})
+    assert values(oracle) == [[46, 106]]

@@ -13,6 +13,7 @@ class Linear(umbridge.Model):
     """gain * M v, where v is all the input vectors joined. Its name says which derivatives it offers."""
 
     def get_input_sizes(self, config):
+        float(config.get("gain", 1))  # a real model reads its config here too
         return config.get("inputs", [1, 2])
 
     def get_output_sizes(self, config):
