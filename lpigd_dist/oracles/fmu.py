@@ -1,7 +1,6 @@
 """An FMI 2 or 3 model as a simulator, through FMPy. `fmu_run.py` runs it."""
 
 import contextlib
-import difflib
 import functools
 import importlib.util
 import tempfile
@@ -13,18 +12,10 @@ from typing import Any
 from lpigd_dist.errors import JobError
 from lpigd_dist.oracles.answers import answer_each
 from lpigd_dist.oracles.bundle import Bundle, fingerprint_of
+from lpigd_dist.oracles.fmu_instance import Experiment
+from lpigd_dist.oracles.fmu_variables import find_variables
 from lpigd_dist.oracles.protocol import Evaluate, Signature
 from lpigd_dist.oracles.scratch import call_folder, sweep
-
-
-@dataclass(frozen=True)
-class Experiment:
-    """None: as the FMU's default experiment says."""
-
-    start_time: float | None = None
-    stop_time: float | None = None
-    step_size: float | None = None
-    tolerance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -33,13 +24,14 @@ class FmuOracle:
     path: Path
     variables: Mapping[str, str]  # the FMU's name for each of the job's
     experiment: Experiment
+    is_exchange: bool  # model exchange, or else co-simulation
     bundle: Bundle
     version: str | None
     formats: Mapping[str, str] = field(default_factory=dict)
 
     def fingerprint(self) -> str:
         parts = self.bundle.digests[self.path], self.variables, astuple(self.experiment)
-        return fingerprint_of(self.signature, self.version, *parts)
+        return fingerprint_of(self.signature, self.version, *parts, *(["model-exchange"] if self.is_exchange else []))
 
     def files(self) -> tuple[Path | None, tuple[Path, ...]]:
         return self.bundle.files()
@@ -57,12 +49,19 @@ class FmuOracle:
         sweep(scratch := Path(tempfile.gettempdir()))
         with call_folder(scratch, timeout=None) as unpacked:
             fmpy.extract(str(path), str(unpacked))
-            runner = Runner(str(unpacked), _describe(path), self.signature, self.variables, *astuple(self.experiment))
+            runner = Runner(
+                unpacked, _describe(path), self.signature, self.variables, self.experiment, self.is_exchange
+            )
             yield functools.partial(answer_each, runner.call, self.signature)
 
 
 def fmu_oracle(
-    path: Path, signature: Signature, renamed: Mapping[str, str], experiment: Experiment, version: str | None
+    path: Path,
+    signature: Signature,
+    renamed: Mapping[str, str],
+    experiment: Experiment,
+    interface: str | None,
+    version: str | None,
 ) -> FmuOracle:
     if importlib.util.find_spec("fmpy") is None:
         raise JobError("[oracle] fmu needs FMPy: pip install 'lpigd-dist[fmu]'.")
@@ -73,11 +72,17 @@ def fmu_oracle(
     if signature.along and experiment.stop_time is not None:
         raise JobError("[oracle] stop_time cannot be used with [data] along: a trajectory stops at its last row.")
     variables = {name: renamed.get(name, name) for name in names}
-    declared = {variable.name: variable for variable in _describe(path).modelVariables}
-    for name, theirs in variables.items():
-        if fault := _fault(name, theirs, declared, signature):
-            raise JobError(f"{path.name}: {fault}")
-    return FmuOracle(signature, path, variables, experiment, bundle, version)
+    description = _describe(path)
+    offered = {"model-exchange": description.modelExchange, "co-simulation": description.coSimulation}
+    if interface and not offered[interface]:
+        raise JobError(f"[oracle] interface: {path.name} does not offer {interface}. Remove the key.")
+    try:
+        find_variables(description, signature, variables)
+    except JobError as error:
+        raise JobError(f"{path.name}: {error}") from None
+    # With model exchange the integrator's error is controlled. A co-simulation FMU may take coarse steps of its own.
+    is_exchange = bool(description.modelExchange) and interface != "co-simulation"
+    return FmuOracle(signature, path, variables, experiment, is_exchange, bundle, version)
 
 
 def _describe(path: Path) -> Any:
@@ -90,20 +95,3 @@ def _describe(path: Path) -> Any:
     if description.fmiVersion == "1.0" or not (description.coSimulation or description.modelExchange):
         raise JobError(f"[oracle] fmu: export {path.name} as FMI 2 or 3, for co-simulation or model exchange.")
     return description
-
-
-def _fault(name: str, theirs: str, declared: Mapping[str, Any], signature: Signature) -> str | None:
-    """Why the FMU's variable cannot play the part that the job gives it."""
-    variable = declared.get(theirs)
-    if variable is None:
-        near = difflib.get_close_matches(theirs, declared, n=3, cutoff=0)
-        return f"there is no variable {theirs!r}; the nearest are {', '.join(near)}. Map {name} in [oracle] variables."
-    textual = variable.type == "String" and name not in signature.categories
-    if variable.shape or textual or variable.type in ("Binary", "Clock"):
-        return f"{theirs!r} is not a single number."
-    if name in signature.along:
-        drivable = variable.causality == "input" or variable.variability == "tunable"
-        return None if drivable else f"the signal {theirs!r} must be an input or a tunable parameter."
-    if name not in signature.outputs and (variable.variability == "constant" or variable.initial == "calculated"):
-        return f"{theirs!r} is computed by the FMU, so it cannot be set."
-    return None

@@ -6,7 +6,8 @@ from pathlib import Path
 from lpigd_dist.errors import JobError
 from lpigd_dist.oracles.bundle import absolute, listed_files
 from lpigd_dist.oracles.command_plan import command_oracle
-from lpigd_dist.oracles.fmu import Experiment, fmu_oracle
+from lpigd_dist.oracles.fmu import fmu_oracle
+from lpigd_dist.oracles.fmu_instance import Experiment
 from lpigd_dist.oracles.protocol import Oracle, Signature
 from lpigd_dist.oracles.python import python_oracle
 from lpigd_dist.oracles.table import OracleSpec
@@ -37,7 +38,9 @@ def _umbridge(spec: OracleSpec, signature: Signature, folder: Path) -> Oracle:
 
 def _fmu(spec: OracleSpec, signature: Signature, folder: Path) -> Oracle:
     experiment = Experiment(spec.start_time, spec.stop_time, spec.step_size, spec.solver_tolerance)
-    return fmu_oracle(absolute(folder, str(spec.fmu)), signature, spec.variables, experiment, spec.version)
+    return fmu_oracle(
+        absolute(folder, str(spec.fmu)), signature, spec.variables, experiment, spec.interface, spec.version
+    )
 
 
 _BUILDERS: dict[str, Callable[[OracleSpec, Signature, Path], Oracle]] = {

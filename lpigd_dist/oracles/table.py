@@ -23,7 +23,7 @@ KEYS = {
     "gradient": {"files", "vectorized"},
     "command": {"files", "links", "templates", "read", "env", "scratch", "fail_pattern", "retry_exit_codes"},
     "umbridge": {"config", "layout", "jacobian"},
-    "fmu": {"variables", "start_time", "stop_time", "step_size", "solver_tolerance"},
+    "fmu": {"variables", "interface", "start_time", "stop_time", "step_size", "solver_tolerance"},
 }
 
 
@@ -106,6 +106,7 @@ class OracleSpec(BaseModel):
     jacobian: bool = True
 
     variables: dict[str, str] = {}
+    interface: Literal["model-exchange", "co-simulation"] | None = None
     start_time: FiniteFloat | None = None
     stop_time: FiniteFloat | None = None
     step_size: Positive | None = None
