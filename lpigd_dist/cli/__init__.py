@@ -10,6 +10,7 @@ import typer
 import lpigd_dist
 from lpigd_dist.cli import (
     bench_calls,
+    bench_coverage,
     bench_honesty,
     bench_paper,
     bench_record,
@@ -42,6 +43,7 @@ BENCHMARKS: list[Callable[..., None]] = [
     bench_calls.calls,
     bench_record.record,
     bench_honesty.honesty,
+    bench_coverage.coverage,
     bench_calls.nist,
     bench_calls.rows,
     bench_paper.paper,
