@@ -16,8 +16,10 @@ from lpigd_dist.job.job import Job
 from lpigd_dist.journal.database import open_journal
 from lpigd_dist.journal.keys import fit_key, model_key
 from lpigd_dist.journal.record import JournalRecord, LeftPath, Record
+from lpigd_dist.journal.schema import FORMAT
+from lpigd_dist.report import rerun
 from lpigd_dist.report.answer import Status
-from lpigd_dist.report.folder import Folder
+from lpigd_dist.report.folder import Folder, file_text
 from lpigd_dist.report.progress import Progress, open_progress
 from lpigd_dist.report.result import Callback, Result
 from lpigd_dist.report.standing import Standing
@@ -83,6 +85,9 @@ class _Fit(Watcher):
         self._rounds: Rounds | None = None
         self._solver: Solver | None = None
         self._solution: Solution | None = None
+        self._has_folder_begun = False
+        self._converged: Result | None = None  # what an earlier run of this fit left in the folder
+        self._is_check = False  # whether this run cannot just repeat the one that found that answer
 
     def run(self) -> tuple[Status, str]:
         job, log = self._job, self._folder.path / LOG_FILE if self._folder else None
@@ -110,6 +115,7 @@ class _Fit(Watcher):
                 self._interruption.hold_back()
             # The solver's shards may live on the backend, so it is asked while that is open.
             self._solution = self._solution or self._best_so_far()
+            self._begin_folder()
             if self._rounds:
                 self._record.commit(self._rounds.oracle_calls)
         return ending
@@ -119,8 +125,6 @@ class _Fit(Watcher):
         unreached = self._record.unreached_theta()
         if unreached is None and self._solver:
             return self._solver.solution()
-        if self._folder:
-            self._folder.keep_result()
         return _solver_class()(_started_at(self._job.problem, unreached), self._job.method).solution()
 
     def _go_on(self, how: str) -> str:
@@ -131,17 +135,18 @@ class _Fit(Watcher):
     def _solve(self, rounds: Rounds) -> tuple[Status, str]:
         """Run solvers until one has had a fair chance. Each new one replays what the journal holds for it."""
         rounds.resume()
-        if self._folder:
-            self._folder.holds_another_fit = not self._record.is_resumed
+        self._begin_folder()
         while True:
             problem = _started_at(self._job.problem, self._record.rewind())
+            method = replace(self._job.method, tolerance=self._tolerance)
             self._solver = _solver_class()(
-                problem, replace(self._job.method, tolerance=self._tolerance), rounds.width, rounds.backend.shards
+                problem, method, rounds.width, rounds.backend.shards, earlier=self._record.stored_calls
             )
             try:
                 self._drive(self._solver, rounds)
             except LeftPath:
-                self._record.leave_path(self._job.method.tolerance)
+                self._announce_check()
+                self._record.leave_path(self._job.method.tolerance, self._converged.theta if self._converged else None)
                 continue
             except OracleError:
                 if self._record.retry_failures(however_old=True):
@@ -155,6 +160,24 @@ class _Fit(Watcher):
                 raise BudgetSpent(UNCHECKED)
             assert solution.status != "running"
             return solution.status, solution.message
+
+    def _begin_folder(self) -> None:
+        """Find out whose result the folder holds. It comes after the spot-check, which may find another model."""
+        if self._folder is None or self._has_folder_begun:
+            return
+        self._has_folder_begun = True
+        stored = self._folder.stored_result()
+        written_in = stored and self._record.result_format(stored[1], stored[0].theta)
+        self._folder.begin(is_same_fit=bool(written_in))
+        if stored and written_in and stored[0].status == "converged":
+            self._converged = stored[0]
+            if written_in < FORMAT:
+                self._announce_check()
+
+    def _announce_check(self) -> None:
+        if self._converged and not self._is_check:
+            self._is_check = True
+            self._progress.say(rerun.CHECKING)
 
     @property
     def _tolerance(self) -> float:
@@ -217,8 +240,15 @@ class _Fit(Watcher):
         assert self._solution
         self._count()
         result = self._standing.result(self._solution, status, message, self._record.warnings)
-        if self._folder:
-            self._folder.write(result, self._standing, self._solution)
+        if self._folder is None:
+            return result
+        if self._converged:
+            if rerun.is_worse(result, self._converged, self._standing.tolerance):
+                self._folder.end()
+                return rerun.kept(result, self._converged)
+            result = rerun.compared(result, self._converged, self._is_check)
+        self._record.note_result(file_text(result))
+        self._folder.write(result, self._standing, self._solution)
         return result
 
 

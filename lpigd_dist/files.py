@@ -47,7 +47,15 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode(errors="backslashreplace"))  # a folder's name need not be UTF-8
 
 
+def numbered(path: Path, number: int) -> Path:
+    return path.with_suffix(f".{number}{path.suffix}")
+
+
+def free_number(*paths: Path) -> int:
+    """The first N for which none of these has a `name.N.ext`."""
+    return next(n for n in itertools.count(1) if not any(numbered(path, n).exists() for path in paths))
+
+
 def set_aside(path: Path) -> Path:
     """Rename `name.ext` to the first free `name.N.ext`."""
-    names = (path.with_suffix(f".{n}{path.suffix}") for n in itertools.count(1))
-    return path.rename(next(name for name in names if not name.exists()))
+    return path.rename(numbered(path, free_number(path)))

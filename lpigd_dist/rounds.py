@@ -1,5 +1,6 @@
 """Answering rounds of calls: from the journal where it has them, else from the workers, within the budget."""
 
+import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from lpigd_dist.journal.keys import model_key
 from lpigd_dist.journal.record import JournalRecord, Record
 from lpigd_dist.oracles.protocol import Oracle
 from lpigd_dist.report.standing import Standing
+from lpigd_dist.report.usage import Usage
 from lpigd_dist.solver.problem import Parameter
 from lpigd_dist.workers.protocol import Backend, RunSettings
 from lpigd_dist.workers.scheduler import BudgetSpent, Load, Observer, Scheduler, Span
@@ -47,6 +49,7 @@ class Rounds(Observer):
         self._scheduler = scheduler
         self._record = record
         self._max_calls = max_calls
+        self._usage = Usage()
         self._reserved = 0  # this run's calls as the journal counts them, during a round
         self._round_end = 0  # this run's calls once each of the round's has started
 
@@ -92,6 +95,9 @@ class Rounds(Observer):
     def count(self, standing: Standing) -> None:
         standing.rounds, standing.oracle_calls = self.rounds, self.oracle_calls
         standing.replayed_calls, standing.failed_calls = self.replayed_calls, self.failed_calls
+        standing.usage = self._usage
+        if self._max_calls is not None:
+            standing.calls_left = max(self._max_calls - self._record.earlier_calls - self.oracle_calls, 0)
 
     def _run(self, calls: Calls) -> Replies:
         if self.is_unchecked:
@@ -102,6 +108,7 @@ class Rounds(Observer):
             if spent + len(calls) > self._max_calls:
                 raise BudgetSpent(f"{spent:,} are spent and the next round needs {len(calls):,}")
         self._round_end = self.oracle_calls + len(calls)
+        self._usage.begin_round(len(calls), calls.reason)
         self.watcher.pause()
         try:
             return self._scheduler.run(calls, self)
@@ -116,16 +123,20 @@ class Rounds(Observer):
         if self._max_calls is not None and needed > self._reserved:
             self._reserved = max(needed, min(self.oracle_calls + calls * self.backend.width(), self._round_end))
             self._record.commit(self._reserved)
+        self._usage.start_batch(time.monotonic())
 
     def settled(self, indices: Indices, calls: Calls, replies: Replies) -> None:
         self._record.settled(indices, calls, replies)
+        self._usage.done += len(indices)
         self._commit_if_due()
 
     def tick(self, load: Load) -> None:
         self._commit_if_due()
+        self._usage.count_workers(load.workers, time.monotonic())
         self.watcher.tick(load)
 
     def worked(self, span: Span) -> None:
+        self._usage.end_batch(span)
         self.watcher.worked(span)
 
     def _commit_if_due(self) -> None:

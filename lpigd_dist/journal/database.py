@@ -4,6 +4,7 @@ It must work on NFS, so it has one writer and a rollback log, never WAL or share
 """
 
 import fcntl
+import hashlib
 import json
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -17,44 +18,13 @@ import numpy as np
 from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
 from lpigd_dist.errors import JobError, WorkerError
 from lpigd_dist.files import cannot_write, set_aside
+from lpigd_dist.journal.arrays import SharedArrays, pack, pack_indices, unpack, unpack_indices
 from lpigd_dist.journal.keys import KEY, Keys
+from lpigd_dist.journal.schema import APPLICATION_ID, FORMAT, MIGRATIONS
+from lpigd_dist.workers.gather import take_replies
 
-FORMAT = 1
 FILE = "journal.sqlite"
 LOCK_FILE = "journal.lock"
-APPLICATION_ID = int.from_bytes(b"LPGD", "big")
-
-# Numbers are little-endian doubles in row-major order.
-SCHEMA = f"""
-BEGIN;
-CREATE TABLE models (                  -- a key comes again when a spot-check finds a change
-    id INTEGER PRIMARY KEY, key TEXT NOT NULL
-);
-CREATE TABLE batches (
-    id INTEGER PRIMARY KEY, model INTEGER NOT NULL, keys BLOB NOT NULL,
-    offsets BLOB,                      -- trajectories: where each call's lines begin
-    failures TEXT,                     -- JSON: [position, kind, message] for each
-    retry INTEGER NOT NULL DEFAULT 0,  -- 1: the failures are no longer replayed
-    columns INTEGER NOT NULL, vals BLOB NOT NULL, jacobians BLOB
-);
-CREATE TABLE samples (                 -- a few calls in full, for the spot-check
-    id INTEGER PRIMARY KEY, model INTEGER NOT NULL,
-    x BLOB NOT NULL, theta BLOB NOT NULL, along BLOB, lines INTEGER NOT NULL, vals BLOB NOT NULL
-);
-CREATE TABLE fits (
-    id INTEGER PRIMARY KEY, model_key TEXT NOT NULL, key TEXT NOT NULL, width INTEGER NOT NULL,
-    calls INTEGER NOT NULL DEFAULT 0   -- started, over all its runs
-);
-CREATE TABLE steps (
-    id INTEGER PRIMARY KEY, fit INTEGER NOT NULL,
-    restart INTEGER NOT NULL,          -- 1: the solver began again here
-    tolerance REAL NOT NULL,           -- what it was working to when it came here
-    theta BLOB NOT NULL
-);
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
 
 
 @dataclass(frozen=True)
@@ -63,6 +33,12 @@ class Sample:
     theta: Array  # (p,)
     along: Array | None  # (lines, 1 + signals)
     values: Array  # (lines, columns)
+
+    @classmethod
+    def of(cls, calls: Calls, replies: Replies, index: int) -> "Sample":
+        values = take_replies(calls, replies, np.array([index])).values
+        along = None if calls.along is None else calls.along[index]
+        return cls(calls.x[index], calls.thetas[calls.theta_index[index]], along, values)
 
 
 @dataclass(frozen=True)
@@ -79,6 +55,11 @@ class RecordedPath:
     start: Array | None  # where the solver last began; None for the job's own starts
     end: Array | None  # the last theta that it accepted since; None if there is none
     tolerances: tuple[float, ...]  # for each theta that it accepted since, the tolerance that led there
+    earlier: int = 0  # the last batch that it was handed when it began
+
+    @property
+    def last_theta(self) -> Array | None:
+        return self.start if self.end is None else self.end
 
 
 @contextmanager
@@ -146,6 +127,7 @@ class Journal:
         self.path = path
         self._database = database
         self._model_key = model_key
+        self._arrays = SharedArrays(self._run)
         self._prepare()
         ((self._model,),) = self._run("SELECT max(id) FROM models WHERE key = ?", model_key)
         self.is_of_other_models = self._model is None and bool(self._run("SELECT 1 FROM samples LIMIT 1"))
@@ -159,8 +141,7 @@ class Journal:
         self._run("PRAGMA synchronous = NORMAL")
         ((application, version),) = self._run("SELECT * FROM pragma_application_id, pragma_user_version")
         if not self._run("SELECT 1 FROM sqlite_master"):
-            with _explained(self.path):
-                self._database.executescript(SCHEMA)
+            version = 0
         elif application != APPLICATION_ID:
             raise JobError(f"{self.path} is not a journal. Run with --fresh to set it aside.")
         elif version > FORMAT:
@@ -168,6 +149,10 @@ class Journal:
                 f"{self.path} has format {version}, from a later release. "
                 "Upgrade lpigd-dist, or run with --fresh to set it aside."
             )
+        if version < FORMAT:
+            script = f"BEGIN; {''.join(MIGRATIONS[version:])} PRAGMA user_version = {FORMAT}; COMMIT;"
+            with _explained(self.path):
+                self._database.executescript(script)
 
     def _run(self, statement: str, *values: object) -> list[Any]:
         with _explained(self.path):
@@ -189,14 +174,20 @@ class Journal:
     def add_batch(self, keys: Keys, calls: Calls, replies: Replies) -> None:
         failures = [[int(position), each.kind, each.message] for position, each in replies.failures.items()]
         self._run(
-            "INSERT INTO batches (model, keys, offsets, failures, columns, vals, jacobians) VALUES (?,?,?,?,?,?,?)",
+            "INSERT INTO batches (model, keys, offsets, failures, columns, vals, jacobians, "
+            "x, thetas, theta_index, along, repeat) VALUES (?,?,?,?,?,?,?,?,?,?,?,?)",
             self._model,
             keys.tobytes(),
-            None if calls.along is None else _pack(calls.offsets),
+            None if calls.along is None else pack(calls.offsets),
             json.dumps(failures) if failures else None,
             replies.values.shape[1],
-            _pack(replies.values),
-            _pack(replies.jacobians),
+            pack(replies.values),
+            pack(replies.jacobians),
+            pack(calls.x),
+            pack_indices([self._arrays.add(theta) for theta in calls.thetas]),
+            pack_indices(calls.theta_index) if len(calls.thetas) > 1 else None,
+            None if calls.along is None else pack_indices([self._arrays.add(along) for along in calls.along]),
+            calls.repeat,
         )
 
     def batch_keys(self) -> Iterator[tuple[int, Keys, Indices]]:
@@ -213,15 +204,44 @@ class Journal:
         """A batch's replies, and calls that have no numbers but own the same lines."""
         query = "SELECT offsets, failures, columns, vals, jacobians FROM batches WHERE id = ?"
         ((offsets, failures, columns, packed, jacobians),) = self._run(query, batch)
-        values = _unpack(packed).reshape(-1, columns)
+        values = unpack(packed).reshape(-1, columns)
         replies = Replies(
             values,
-            None if jacobians is None else _unpack(jacobians).reshape(*values.shape, -1),
+            None if jacobians is None else unpack(jacobians).reshape(*values.shape, -1),
             {position: Failure(kind, message) for position, kind, message in json.loads(failures or "[]")},
         )
-        along = None if offsets is None else tuple(np.empty((int(lines), 0)) for lines in np.diff(_unpack(offsets)))
+        along = None if offsets is None else tuple(np.empty((int(lines), 0)) for lines in np.diff(unpack(offsets)))
         count = len(along or values)
         return Calls(np.empty((count, 0)), np.empty((1, 0)), np.zeros(count, np.intp), along), replies
+
+    @property
+    def last_batch(self) -> int:
+        return self._run("SELECT coalesce(max(id), 0) FROM batches")[0][0]
+
+    def located_batches(self, last: int) -> list[int]:
+        """The batches up to this one that have their calls' x and theta, the oldest first."""
+        query = "SELECT id FROM batches WHERE model = ? AND id <= ? AND x IS NOT NULL ORDER BY id"
+        return [batch for (batch,) in self._run(query, self._model, last)]
+
+    def answered(self, batch: int) -> tuple[Calls, Replies]:
+        """The calls of a located batch that have values, which may be none, with their replies."""
+        outline, replies = self.batch(batch)
+        query = "SELECT x, thetas, theta_index, along, repeat FROM batches WHERE id = ?"
+        ((x, thetas, theta_index, along, repeat),) = self._run(query, batch)
+        if along is not None:
+            shapes = zip(unpack_indices(along).tolist(), np.diff(outline.offsets), strict=True)
+            along = tuple(self._arrays.get(array).reshape(lines, -1) for array, lines in shapes)
+        calls = Calls(
+            unpack(x).reshape(len(outline), -1),
+            np.array([self._arrays.get(array) for array in unpack_indices(thetas).tolist()]),
+            outline.theta_index if theta_index is None else unpack_indices(theta_index),
+            along,
+            repeat,
+        )
+        if not replies.failures:
+            return calls, replies
+        kept = np.delete(np.arange(len(calls)), list(replies.failures))
+        return calls.take(kept), take_replies(calls, replies, kept)
 
     def failed_batches(self) -> list[int]:
         query = "SELECT id FROM batches WHERE model = ? AND failures IS NOT NULL"
@@ -235,9 +255,9 @@ class Journal:
         self._run(
             "INSERT INTO samples (model, x, theta, along, lines, vals) VALUES (?,?,?,?,?,?)",
             self._model,
-            *map(_pack, (sample.x, sample.theta, sample.along)),
+            *map(pack, (sample.x, sample.theta, sample.along)),
             len(sample.values),
-            _pack(sample.values),
+            pack(sample.values),
         )
 
     def samples(self) -> Iterator[Sample]:
@@ -245,15 +265,17 @@ class Journal:
         for (sample,) in self._run("SELECT id FROM samples WHERE model = ? ORDER BY id DESC", self._model):
             query = "SELECT x, theta, along, lines, vals FROM samples WHERE id = ?"
             ((x, theta, along, lines, values),) = self._run(query, sample)
-            along = None if along is None else _unpack(along).reshape(lines, -1)
-            yield Sample(_unpack(x), _unpack(theta), along, _unpack(values).reshape(lines, -1))
+            along = None if along is None else unpack(along).reshape(lines, -1)
+            yield Sample(unpack(x), unpack(theta), along, unpack(values).reshape(lines, -1))
 
     def find_fit(self, key: str) -> Fit | None:
         found = self._run("SELECT id, width, calls FROM fits WHERE model_key = ? AND key = ?", self._model_key, key)
         return Fit(*found[0]) if found else None
 
     def add_fit(self, key: str, width: int) -> Fit:
-        self._run("INSERT INTO fits (model_key, key, width) VALUES (?,?,?)", self._model_key, key, width)
+        """It begins with every call so far."""
+        statement = "INSERT INTO fits (model_key, key, width, earlier) VALUES (?,?,?,?)"
+        self._run(statement, self._model_key, key, width, self.last_batch)
         ((fit,),) = self._run("SELECT last_insert_rowid()")
         return Fit(fit, width, 0)
 
@@ -261,22 +283,39 @@ class Journal:
         self._run("UPDATE fits SET calls = ? WHERE id = ?", calls, fit.id)
 
     def add_step(self, fit: Fit, theta: Array, tolerance: float, restart: bool = False) -> None:
-        statement = "INSERT INTO steps (fit, restart, tolerance, theta) VALUES (?,?,?,?)"
-        self._run(statement, fit.id, restart, tolerance, _pack(theta))
+        """A restart begins with every call so far."""
+        statement = "INSERT INTO steps (fit, restart, tolerance, theta, earlier) VALUES (?,?,?,?,?)"
+        self._run(statement, fit.id, restart, tolerance, pack(theta), self.last_batch if restart else None)
 
     def recorded_path(self, fit: Fit) -> RecordedPath:
         ((restart,),) = self._run("SELECT max(id) FROM steps WHERE fit = ? AND restart", fit.id)
         steps = self._run("SELECT id, tolerance FROM steps WHERE fit = ? AND id > ? ORDER BY id", fit.id, restart or 0)
         start, end = self._theta(restart), self._theta(steps[-1][0] if steps else None)
-        return RecordedPath(start, end, tuple(tolerance for _, tolerance in steps))
+        table, row = ("fits", fit.id) if restart is None else ("steps", restart)
+        ((earlier,),) = self._run(f"SELECT coalesce(earlier, 0) FROM {table} WHERE id = ?", row)
+        return RecordedPath(start, end, tuple(tolerance for _, tolerance in steps), earlier)
+
+    def add_result(self, fit: Fit, text: bytes, written_in: int = FORMAT) -> None:
+        statement = "INSERT INTO results (digest, fit, model, format) VALUES (?,?,?,?)"
+        self._run(statement, hashlib.sha256(text).digest(), fit.id, self._model, written_in)
+
+    def result_format(self, fit: Fit, text: bytes, theta: Array) -> int | None:
+        """The journal's format when this fit of this model wrote this result.json; None if it did not write it."""
+        is_unnoted = self.has_samples and not self._run("SELECT 1 FROM results LIMIT 1")
+        if is_unnoted and fit.id in self._nearest_fits(theta):
+            self.add_result(fit, text, 1)
+        query = "SELECT max(format) FROM results WHERE digest = ? AND fit = ? AND model = ?"
+        return self._run(query, hashlib.sha256(text).digest(), fit.id, self._model)[0][0]
+
+    def _nearest_fits(self, theta: Array) -> list[int]:
+        """Format 1 kept no note of results, but a result lies next to the last theta that its fit accepted."""
+        query = "SELECT fit, max(id) FROM steps WHERE fit IN (SELECT id FROM fits WHERE earlier IS NULL) GROUP BY fit"
+        distances = {
+            fit: np.sum(np.abs(last - theta) / (np.abs(last) + np.abs(theta) + np.finfo(float).tiny))
+            for fit, step in self._run(query)
+            if (last := self._theta(step)) is not None and len(last) == len(theta)
+        }
+        return [fit for fit, distance in distances.items() if distance == min(distances.values())]
 
     def _theta(self, step: int | None) -> Array | None:
-        return next((_unpack(theta) for (theta,) in self._run("SELECT theta FROM steps WHERE id = ?", step)), None)
-
-
-def _pack(array: np.ndarray | None) -> bytes | None:
-    return None if array is None else np.asarray(array, "<f8").tobytes()
-
-
-def _unpack(packed: bytes) -> Array:
-    return np.frombuffer(packed, "<f8").astype(float)
+        return next((unpack(theta) for (theta,) in self._run("SELECT theta FROM steps WHERE id = ?", step)), None)

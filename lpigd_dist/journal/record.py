@@ -4,23 +4,26 @@ A resumed run starts its solver where the last one did, and replays. Until the s
 theta, every call must be in the journal. If one is not, the replay has left the recorded path, and the solver begins
 again from that theta. The restart is recorded, so the next resume replays from there.
 
+A solver begins with the calls that the journal held when its fit began, or when it was restarted. The journal notes
+which those were, so that a resumed solver is handed the same ones and takes the same path.
+
 The replay works to the tolerances of the recorded runs, and takes up a new one only at the last accepted theta.
 The solver then still has its nodes and slopes, which a restart would pay for again.
 """
 
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 
 from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
 from lpigd_dist.journal import spot_check
-from lpigd_dist.journal.database import Fit, Journal, RecordedPath, Sample
+from lpigd_dist.journal.database import Fit, Journal, Sample
 from lpigd_dist.journal.keys import Keys, call_keys
-from lpigd_dist.journal.replay import Replay
+from lpigd_dist.journal.replay import Replay, StoredCalls
 from lpigd_dist.solver.problem import Parameter
-from lpigd_dist.workers.gather import Gather, failed_replies, take_replies
+from lpigd_dist.workers.gather import Gather, failed_replies
 
 # With the scheduler's ticks, no finished call waits a second for the disk.
 COMMIT_SECONDS = 0.5
@@ -39,9 +42,9 @@ class Record:
     """The record of a run without an output folder: it remembers nothing."""
 
     width: int | None = None
-    earlier_calls = 0
+    earlier_calls = 0  # that earlier runs of this fit started
+    stored_calls: Iterable[tuple[Calls, Replies]] = ()  # for the solver to begin with, since the last `rewind`
     warnings: tuple[str, ...] = ()
-    is_resumed = False
 
     @property
     def replayed_calls(self) -> int:
@@ -81,8 +84,8 @@ class Record:
         """The last theta that earlier runs accepted, if this one has yet to come to it."""
         return None
 
-    def leave_path(self, tolerance: float) -> None:
-        """After LeftPath: go on from the last accepted theta."""
+    def leave_path(self, tolerance: float, answer: Array | None = None) -> None:
+        """After LeftPath: go on from the answer of a finished fit, or else from the last accepted theta."""
 
     def retry_failures(self, however_old: bool) -> bool:
         """The solver has given up. If replayed failures alone may be why, stop replaying them and return True."""
@@ -90,6 +93,13 @@ class Record:
 
     def forget_failures(self) -> None:
         """From the next `rewind`, replay none of the failures so far."""
+
+    def note_result(self, text: bytes) -> None:
+        """This fit is about to write this result.json."""
+
+    def result_format(self, text: bytes, theta: Array) -> int | None:
+        """The journal's format when this fit wrote this result.json. None if another fit or model wrote it."""
+        return None
 
 
 class JournalRecord(Record):
@@ -120,9 +130,8 @@ class JournalRecord(Record):
         return time.monotonic() - self._committed >= COMMIT_SECONDS
 
     def resume(self, width: int) -> Generator[Calls, Replies, None]:
-        found = self._journal.find_fit(self._fit_key)
-        self._fit = found or self._journal.add_fit(self._fit_key, width)
-        self.width, self.earlier_calls, self.is_resumed = self._fit.width, self._fit.calls, found is not None
+        self._fit = self._journal.find_fit(self._fit_key) or self._journal.add_fit(self._fit_key, width)
+        self.width, self.earlier_calls = self._fit.width, self._fit.calls
         if self._journal.is_of_other_models:
             self.warnings = (NEW_FINGERPRINT,)
         if not self._journal.has_samples:
@@ -131,18 +140,29 @@ class JournalRecord(Record):
         if not samples:
             # Values that cannot be checked without a call outside the bounds are not served.
             self._journal.begin_model()
-        elif not (yield from spot_check.unchanged(samples[:1] + samples[1:][-1:])):
+        elif not (yield from spot_check.unchanged(samples[:1] + samples[1:][-1:], self._others(samples))):
             # The cause may be as slight as another processor, so the fit keeps its theta, width and budget.
             self._journal.begin_model()
-            self.warnings, self.is_resumed = (NEW_VALUES,), False
+            self.warnings = (NEW_VALUES,)
+
+    def _others(self, samples: list[Sample]) -> Iterator[Sample]:
+        """More calls for a spot-check that finds a difference: other samples, then calls from all over the journal."""
+        yield from samples[1:-1]
+        batches = self._journal.located_batches(self._journal.last_batch)
+        for share in np.linspace(0, 1, SAMPLE_REACH) if batches else ():
+            calls, replies = self._journal.answered(batches[round(share * (len(batches) - 1))])
+            if len(calls) and self._within_bounds(sample := Sample.of(calls, replies, round(share * (len(calls) - 1)))):
+                yield sample
 
     def _within_bounds(self, sample: Sample) -> bool:
         return all(each.min <= value <= each.max for each, value in zip(self._parameters, sample.theta, strict=False))
 
     def rewind(self) -> Array | None:
         assert self._fit
-        self._replay = Replay(self._journal, self.replayed_calls)
         path = self._journal.recorded_path(self._fit)
+        handed = self._journal.located_batches(path.earlier)
+        self.stored_calls = StoredCalls(self._journal, handed)
+        self._replay = Replay(self._journal, self.replayed_calls, handed)
         self._goal, self._accepted, self._tolerances, self._steps = path.end, path.start, path.tolerances, 0
         self._failures_passed, self._failed_anew = 0, False
         return path.start
@@ -176,10 +196,7 @@ class JournalRecord(Record):
 
     def _sample(self, calls: Calls, replies: Replies) -> Sample:
         answered = np.delete(np.arange(len(calls)), list(replies.failures))
-        index = answered[self._started % len(answered)]  # so that the samples lie at different nodes
-        values = take_replies(calls, replies, np.array([index])).values
-        along = None if calls.along is None else calls.along[index]
-        return Sample(calls.x[index], calls.thetas[calls.theta_index[index]], along, values)
+        return Sample.of(calls, replies, answered[self._started % len(answered)])  # so that they lie at different nodes
 
     def commit(self, started: int) -> None:
         assert self._fit
@@ -207,12 +224,11 @@ class JournalRecord(Record):
         if self._replay:
             return self._goal
         fit = self._journal.find_fit(self._fit_key)
-        path = self._journal.recorded_path(fit) if fit else RecordedPath(None, None, ())
-        return path.start if path.end is None else path.end
+        return self._journal.recorded_path(fit).last_theta if fit else None
 
-    def leave_path(self, tolerance: float) -> None:
+    def leave_path(self, tolerance: float, answer: Array | None = None) -> None:
         assert self._fit and self._goal is not None
-        self._journal.add_step(self._fit, self._goal, tolerance, restart=True)
+        self._journal.add_step(self._fit, self._goal if answer is None else answer, tolerance, restart=True)
 
     def retry_failures(self, however_old: bool) -> bool:
         assert self._replay
@@ -225,3 +241,12 @@ class JournalRecord(Record):
 
     def forget_failures(self) -> None:
         self._journal.retry_failures(self._journal.failed_batches())
+
+    def note_result(self, text: bytes) -> None:
+        if fit := self._journal.find_fit(self._fit_key):
+            self._journal.add_result(fit, text)
+            self._journal.commit()
+
+    def result_format(self, text: bytes, theta: Array) -> int | None:
+        fit = self._journal.find_fit(self._fit_key)
+        return self._journal.result_format(fit, text, theta) if fit else None

@@ -1,21 +1,39 @@
 """Answering calls from what earlier runs wrote in the journal."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
 import numpy as np
 
-from lpigd_dist.calls import Indices
+from lpigd_dist.calls import Calls, Indices, Replies
 from lpigd_dist.journal.database import Journal
 from lpigd_dist.journal.keys import KEY, Keys
 from lpigd_dist.workers.gather import Gather, take_replies
+
+
+@dataclass(frozen=True)
+class StoredCalls:
+    """The answered calls of these batches, read from the disk one batch at a time, as often as they are wanted.
+
+    Failures are left out: their cause may go, and a resumed solver must be handed what the first one was.
+    """
+
+    journal: Journal
+    batches: Sequence[int]
+
+    def __iter__(self) -> Iterator[tuple[Calls, Replies]]:
+        return ((calls, replies) for calls, replies in map(self.journal.answered, self.batches) if len(calls))
 
 
 class Replay:
     """An index of the journal as it is now. The replies themselves stay on disk until they are asked for.
 
     A call that was made several times has several entries, and the n-th request for it gets the n-th of them.
-    So a replay sees what the first run saw, also from a noisy oracle.
+    So a replay sees what the first run saw, also from a noisy oracle. A repeat must be a run that the solver has not
+    seen, so it gets no entry from the batches that the solver was `handed`.
     """
 
-    def __init__(self, journal: Journal, served: int = 0) -> None:
+    def __init__(self, journal: Journal, served: int = 0, handed: Sequence[int] = ()) -> None:
         self._journal = journal
         keys, batches, positions = [np.empty(0, KEY)], [np.empty(0, np.intp)], [np.empty(0, np.intp)]
         for batch, batch_keys, batch_positions in journal.batch_keys():
@@ -28,6 +46,8 @@ class Replay:
         self._batches = np.concatenate(batches)[order]
         self._positions = np.concatenate(positions)[order]
         self._requests = np.zeros(len(order), np.intp)  # kept at a key's first entry
+        seen = self._keys[np.isin(self._batches, handed)]
+        self._seen = np.bincount(np.searchsorted(self._keys, seen), minlength=len(order))  # kept there too
         self.served = served
         self.failed_batches: list[int] = []  # those whose failures were served, in that order
 
@@ -36,10 +56,12 @@ class Replay:
         first = np.searchsorted(self._keys, keys, "left")
         entries = np.searchsorted(self._keys, keys, "right") - first
         known = np.flatnonzero(entries)
+        turn = self._requests[first[known]]
         if repeat:
-            known = known[self._requests[first[known]] < entries[known]]
+            turn = turn + self._seen[first[known]]
+            known, turn = known[turn < entries[known]], turn[turn < entries[known]]
         first, entries = first[known], entries[known]
-        self._serve(gather, known, first + np.minimum(self._requests[first], entries - 1))
+        self._serve(gather, known, first + np.minimum(turn, entries - 1))
         self._requests[first] += 1
         self.served += len(known)
         return np.delete(np.arange(len(keys)), known)

@@ -1,16 +1,17 @@
 """The files of the output folder, other than the journal."""
 
 import json
+import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
-from lpigd_dist.errors import LpigdError, WorkerError
-from lpigd_dist.files import remove_partial_files, replacing, set_aside, write_text
+from lpigd_dist.errors import JobError, LpigdError, WorkerError
+from lpigd_dist.files import free_number, numbered, remove_partial_files, replacing, write_text
 from lpigd_dist.job.job import Job
 from lpigd_dist.report import html
 from lpigd_dist.report.fitted import SUFFIXES, suffix_for, write_fitted
@@ -23,6 +24,7 @@ from lpigd_dist.solver.problem import Solution
 JOB_FILE = "job.json"
 JOB_FORMAT = 1
 FITTED = "fitted"
+FITTED_FILES = tuple(FITTED + suffix for suffix in SUFFIXES)
 RUNNING = "The fit was still running at this time. If it has since been killed, run it again to go on."
 # A running fit refreshes its report's data at most this often, and spends at most this share of its time on it.
 REFRESH_SECONDS, REFRESH_SHARE = 2.0, 0.03
@@ -47,28 +49,31 @@ class _Chore:
 class Folder:
     def __init__(self, path: Path, job: Job) -> None:
         self.path = path
-        self.holds_another_fit = False
         self._job = job
-        self._has_begun = False
         self._drawn: tuple[Solution, RowPlots] | None = None
         self._drawn_step: list[Step] = []
         self._drawing, self._noting = _Chore(), _Chore()
 
-    def _begin(self) -> None:
-        """Clear away what a kill left, and what could be taken for this fit's answer if it fails."""
-        if self._has_begun:
-            return
-        self._has_begun = True
+    def stored_result(self) -> tuple[Result, bytes] | None:
+        """The result that is here, and its file's text."""
+        with suppress(JobError, OSError):
+            return Result.load(self.path), (self.path / RESULT_FILE).read_bytes()
+        return None
+
+    def begin(self, is_same_fit: bool) -> None:
+        """Clear away what a kill left, and set aside what could be taken for this fit's answer if it fails."""
         remove_partial_files(self.path)
-        if self.holds_another_fit:
-            self.keep_result()
-            for name in (*(FITTED + suffix for suffix in SUFFIXES), html.FILE):
+        if not is_same_fit:
+            for file, kept in self._places_aside((RESULT_FILE, NODES_FILE, *FITTED_FILES)):
+                file.rename(kept)
+            for name in (html.FILE, html.DATA_FILE, html.UNFINISHED_FILE):
                 (self.path / name).unlink(missing_ok=True)
 
-    def keep_result(self) -> None:
-        """Set aside a result that this run will not improve on."""
-        if (self.path / RESULT_FILE).exists():
-            set_aside(self.path / RESULT_FILE)
+    def _places_aside(self, names: Sequence[str]) -> list[tuple[Path, Path]]:
+        """Those of these files that exist, each with its name.N.ext. One result's files share their N."""
+        every = [self.path / name for name in (RESULT_FILE, NODES_FILE, *FITTED_FILES)]
+        number = free_number(*every)
+        return [(file, numbered(file, number)) for file in every if file.name in names and file.exists()]
 
     def draw_rows(self, standing: Standing, solution: Callable[[], Solution]) -> None:
         """The slow part of a running fit's report, which passes over the rows. Cheap unless it is due."""
@@ -88,28 +93,45 @@ class Folder:
             solution, plots = self._drawn
             # A full disk is no reason to stop the calls while the journal can still take them.
             with self._noting, suppress(WorkerError):
-                self._store(fit_page(standing.result(solution, "interrupted", RUNNING), standing, plots, "unfinished"))
+                page = fit_page(standing.result(solution, "interrupted", RUNNING), standing, plots, "unfinished")
+                self._store(page, html.UNFINISHED_FILE)
 
     def write_failure(self, standing: Standing, solution: Solution, error: LpigdError) -> None:
-        self._write_report(standing.result(solution, "interrupted", str(error)), standing, solution, "failed")
-
-    def _write_report(self, result: Result, standing: Standing, solution: Solution, verdict: str) -> None:
-        self._store(fit_page(result, standing, row_plots(self._job, solution.fitted, solution.nodes), verdict))
+        result = standing.result(solution, "interrupted", str(error))
+        self._store(self._page(result, standing, solution, "failed"), html.UNFINISHED_FILE)
         html.write_report(self.path)
 
+    def _page(self, result: Result, standing: Standing, solution: Solution, verdict: str) -> Page:
+        return fit_page(result, standing, row_plots(self._job, solution.fitted, solution.nodes), verdict)
+
     def write(self, result: Result, standing: Standing, solution: Solution) -> None:
-        """The result comes first: it is small, and matters most."""
-        self._begin()
-        write_text(self.path / RESULT_FILE, result.to_json() + "\n")
+        """After a copy of what it replaces, the result comes first: it is small, and matters most."""
+        self._copy_aside(result)
+        with replacing(self.path / RESULT_FILE) as file:
+            file.write(file_text(result))
         with replacing(self.path / NODES_FILE) as file:
             np.save(file, solution.nodes)
-        self._write_job()
-        self._write_report(result, standing, solution, result.status)
+        self._store(self._page(result, standing, solution, result.status), html.DATA_FILE)
+        self.end()
         fitted_file = self.path / f"{FITTED}{suffix_for(result.rows)}"
         if result.fitted is None:
             fitted_file.unlink(missing_ok=True)
         else:
             write_fitted(fitted_file, self._job.problem, result.fitted, self._job.oracle.signature)
+
+    def _copy_aside(self, result: Result) -> None:
+        stored = self.stored_result()
+        # The fitted values are large, and a run that only replays writes the same ones again.
+        is_repeated = stored and stored[0].parameters == result.parameters and result.fitted is not None
+        for file, kept in self._places_aside((RESULT_FILE, NODES_FILE, *(() if is_repeated else FITTED_FILES))):
+            with replacing(kept) as copy, file.open("rb") as original:
+                shutil.copyfileobj(original, copy)
+
+    def end(self) -> None:
+        """The run is over, and the report shows the result that is here."""
+        self._write_job()
+        (self.path / html.UNFINISHED_FILE).unlink(missing_ok=True)
+        html.write_report(self.path)
 
     def _write_job(self) -> None:
         """What `predict` builds the oracle from."""
@@ -119,6 +141,9 @@ class Folder:
         else:
             (self.path / JOB_FILE).unlink(missing_ok=True)
 
-    def _store(self, page: Page) -> None:
-        self._begin()
-        write_text(self.path / html.DATA_FILE, json.dumps({"format": html.FORMAT} | asdict(page)))
+    def _store(self, page: Page, name: str) -> None:
+        write_text(self.path / name, json.dumps({"format": html.FORMAT} | asdict(page)))
+
+
+def file_text(result: Result) -> bytes:
+    return f"{result.to_json()}\n".encode()

@@ -15,13 +15,16 @@ from lpigd_dist.report.templating import render
 FORMAT = 1
 FILE = "report.html"
 DATA_FILE = "report.json"
+# A run that has not ended keeps its data apart, so that it cannot spoil the report of an earlier result.
+UNFINISHED_FILE = "unfinished.json"
 
 
 def write_report(folder: Path) -> Path:
     """Render the page of a finished or running fit. It makes no calls, and leaves the journal alone."""
     folder = Path(folder)
-    if (folder / DATA_FILE).exists():
-        page = read_stored(folder / DATA_FILE, FORMAT)
+    data = folder / (UNFINISHED_FILE if (folder / UNFINISHED_FILE).exists() else DATA_FILE)
+    if data.exists():
+        page = read_stored(data, FORMAT)
     elif (folder / RESULT_FILE).exists():
         page = asdict(result_page(Result.load(folder), folder.resolve().name))
     else:
@@ -29,6 +32,6 @@ def write_report(folder: Path) -> Path:
     try:
         html = render("report.html", page)
     except UndefinedError:
-        raise JobError(f"{folder / DATA_FILE} was not written by a fit. Run the fit again to replace it.") from None
+        raise JobError(f"{data} was not written by a fit. Run the fit again to replace it.") from None
     write_text(folder / FILE, html)
     return folder / FILE

@@ -14,16 +14,21 @@ from lpigd_dist.text import counted, duration, printable
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-# A log gets a line for an iteration at most this often, and shows signs of life at least that often.
+# A log gets a line for an iteration or a new reason at most this often, and shows signs of life at least that often.
 SHORTEST_GAP_SECONDS, LONGEST_GAP_SECONDS = 1.0, 30.0
 BAR_COLUMNS = 20
+# A shorter wait is over before its estimate has been read.
+SHORTEST_WAIT_SECONDS = 1.0
 
 
 class Progress:
-    """Shows nothing. The live display is one of these too, since it redraws itself."""
+    """Shows nothing."""
 
     def update(self) -> None:
         """The standing has changed."""
+
+    def say(self, line: str) -> None:
+        """Show a line that stays."""
 
 
 @contextmanager
@@ -36,7 +41,7 @@ def open_progress(standing: Standing, shown: bool) -> Iterator[Progress]:
         from rich.live import Live
 
         with Live(console=Console(stderr=True), get_renderable=_Panel(standing).draw, transient=True):
-            yield Progress()
+            yield _Live()
     else:
         yield _Lines(standing)
 
@@ -57,31 +62,54 @@ def _state(step: Step) -> str:
     return counted(step.nodes, "node") + ("" if step.loss is None else f", loss {step.loss:.6g}")
 
 
+def _busy(standing: Standing) -> list[str]:
+    usage, share = standing.usage, standing.usage.busy_share
+    return [] if share is None or not usage.workers else [f"{counted(usage.workers, 'worker')} {share:.0%} busy"]
+
+
+def _time_left(standing: Standing) -> list[str]:
+    waits = {
+        "about {} left in this round": standing.usage.round_seconds_left,
+        "about {} until the budget ends": standing.most_seconds_left,
+    }
+    return [text.format(duration(wait)) for text, wait in waits.items() if wait and wait >= SHORTEST_WAIT_SECONDS]
+
+
+class _Live(Progress):
+    """The live display redraws itself, and keeps what is printed above it."""
+
+    def say(self, line: str) -> None:
+        print(printable(line), file=sys.stderr, flush=True)
+
+
 class _Lines(Progress):
     def __init__(self, standing: Standing) -> None:
         self._standing = standing
         self._step: Step | None = None
+        self._reason = ""
         self._printed = 0.0
         problem = standing.job.problem
         sizes = f"{counted(len(problem.x), 'row')}, {counted(len(problem.parameters), 'parameter')}"
-        self._print(f"{'fitting' if standing.is_fit else 'predicting'} {standing.job.name}: {sizes}")
+        self.say(f"{'fitting' if standing.is_fit else 'predicting'} {standing.job.name}: {sizes}")
 
     def update(self) -> None:
-        standing, load = self._standing, self._standing.load
+        standing, usage = self._standing, self._standing.usage
         step = standing.history[-1] if standing.history else None
         gap = standing.seconds - self._printed
-        is_news = step is not self._step and (gap >= SHORTEST_GAP_SECONDS or self._step is None)
+        in_round = usage.done < usage.total
+        reason = usage.reason if in_round else self._reason
+        is_first = step is not None and self._step is None
+        is_news = is_first or (gap >= SHORTEST_GAP_SECONDS and (step is not self._step or reason != self._reason))
         if not is_news and gap < LONGEST_GAP_SECONDS:
             return
-        self._step = step
-        parts = [f"round {standing.rounds:,}: {_calls(standing)}"]
-        if load and load.workers:
-            parts.append(f"{load.busy} of {load.workers} workers busy")
+        self._step, self._reason = step, reason
+        doing = f" ({reason})" if in_round and reason else ""
+        parts = [f"round {standing.rounds + in_round:,}{doing}: {_calls(standing)}", *_busy(standing)]
         if step:
             parts += [_state(step), f"error estimate {_error(step, standing.tolerance)}"]
-        self._print(", ".join(parts))
+        self.say(", ".join([*parts, *_time_left(standing)]))
 
-    def _print(self, line: str) -> None:
+    def say(self, line: str) -> None:
         self._printed = self._standing.seconds
         print(printable(f"[{duration(self._printed)}] {line}"), file=sys.stderr, flush=True)
 
@@ -102,7 +130,7 @@ class _Panel:
         from rich.table import Table
         from rich.text import Text
 
-        standing, load = self._standing, self._standing.load
+        standing, usage = self._standing, self._standing.usage
         step = next(iter(standing.history[-1:]), None)
         facts = [duration(standing.seconds), _calls(standing), *([_state(step)] if step else [])]
         self._spinner.update(text=Text.assemble((printable(standing.job.name), "bold"), "  ", ", ".join(facts)))
@@ -112,14 +140,15 @@ class _Panel:
             bar = ProgressBar(total or 1, done, BAR_COLUMNS, complete_style="cyan", finished_style="cyan")
             bars.add_row(Text(label, "dim"), bar, Text(text))
 
-        if load and load.workers:
-            add(f"round {standing.rounds + 1:,}", load.done, load.total, f"{load.done:,} of {load.total:,} calls")
-            add("workers", load.busy, load.workers, f"{load.busy} of {load.workers} busy")
+        if usage.workers:
+            done = ", ".join([f"{usage.done:,} of {usage.total:,} calls", *filter(None, [printable(usage.reason)])])
+            add(f"round {standing.rounds + (usage.done < usage.total):,}", usage.done, usage.total, done)
+            add("workers", usage.busy_share or 0, 1, "".join(_busy(standing)))
         else:
             add("workers", 0, 1, "waiting for the first")
         if standing.is_fit:
             add("error estimate", self._closeness(step), 1, _error(step, standing.tolerance))
-        return Group(self._spinner, bars)
+        return Group(self._spinner, bars, *(Text(f"  {wait}", "dim") for wait in _time_left(standing)))
 
     def _closeness(self, step: Step | None) -> float:
         """From 0 at the worst estimate so far to 1 at the tolerance, on a logarithmic scale."""

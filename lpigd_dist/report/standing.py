@@ -10,6 +10,7 @@ from lpigd_dist.job.job import Job
 from lpigd_dist.report.answer import Status
 from lpigd_dist.report.result import Result, Step, number
 from lpigd_dist.report.timeline import Timeline
+from lpigd_dist.report.usage import Usage
 from lpigd_dist.solver.problem import Iteration, Solution
 from lpigd_dist.workers.scheduler import Load
 
@@ -23,7 +24,9 @@ class Standing:
     oracle_calls: int = 0
     replayed_calls: int = 0
     failed_calls: int = 0
+    calls_left: int | None = None  # under max_calls
     load: Load | None = None
+    usage: Usage = field(default_factory=Usage)
     history: list[Step] = field(default_factory=list)
     timeline: Timeline = field(default_factory=Timeline)
 
@@ -38,6 +41,16 @@ class Standing:
     def tolerance(self) -> float | None:
         """What the error estimate must fall below, unless the job's goal is in another unit."""
         return self.job.method.tolerance if self.job.method.epsilon is None else None
+
+    @property
+    def most_seconds_left(self) -> float | None:
+        """Until `max_calls` or `iterations` ends the fit. When it will converge cannot be told from its past."""
+        limits: list[float] = [] if self.calls_left is None else [self.calls_left]
+        steps, iterations = self.history[:], self.job.method.iterations
+        if iterations is not None and len(steps) > 1:
+            each = (steps[-1].calls - steps[0].calls) / (len(steps) - 1)
+            limits.append(each * max(iterations + 1 - len(steps), 0))  # the first step is the start
+        return self.usage.seconds_for(min(limits)) if limits else None
 
     def add_step(self, iteration: Iteration) -> Step:
         step = Step(

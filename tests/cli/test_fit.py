@@ -88,7 +88,8 @@ def test_results_go_to_standard_output_and_the_oracles_prints_to_its_log():
 
 
 def test_a_budget_ends_with_3_and_the_same_command_goes_on(lpigd):
-    short = lpigd("fit tank --on inline --max-calls 15")
+    needed = json.loads(lpigd("fit tank --on inline --json --out elsewhere").out)["oracle_calls"]
+    short = lpigd(f"fit tank --on inline --max-calls {needed - 1}")
     assert (short.status, short.out[:7]) == (3, "budget:")
     resumed = json.loads(lpigd("fit tank --on inline --json").out)
     fresh = json.loads(lpigd("fit tank --on inline --json --fresh").out)
