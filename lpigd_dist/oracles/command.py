@@ -31,6 +31,8 @@ STDOUT, STDERR = "lpigd.stdout", "lpigd.stderr"
 TAIL_LINES, TAIL_BYTES = 20, 4000
 # The oracle's log gets this much of the end of each call's error output, so that a loud solver cannot fill the disk.
 LOGGED_BYTES = 2**20
+# A cancelled command has this long after SIGTERM, to return a licence, and is then killed.
+TERMINATE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -149,10 +151,17 @@ class _Runner:
         # Files, not pipes: a helper that outlives the command would hold a pipe open.
         with (folder / STDOUT).open("wb") as out, (folder / STDERR).open("wb") as err:
             try:
-                return subprocess.call(arguments, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+                process = subprocess.Popen(
+                    arguments, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+                )
             except OSError as error:
                 hint = self._line_ends(folder) or _interpreter(folder / self.program, error)
                 raise CallFailed("error", f"The command could not be run: {error}.{hint}") from None
+        try:
+            return process.wait()
+        except BaseException:
+            _end_tree(process)
+            raise
 
     def _line_ends(self, folder: Path) -> str:
         """Advice if a script has Windows line ends, whose carriage return a shell takes for part of a word."""
@@ -195,6 +204,21 @@ class _Runner:
         for file in dict.fromkeys([None, STDERR, *written]):
             if match := next(_file(folder, file).matches(self.oracle.fail_pattern), None):
                 raise CallFailed("error", f"{name} wrote {match[0][:200]!r}, which `fail_pattern` marks as a failure.")
+
+
+def _end_tree(process: subprocess.Popen[bytes]) -> None:
+    """Stop a cancelled command and its children, so that none writes into the folder while it is removed."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(process.pid)
+        tree = [root, *root.children(recursive=True)]
+        for number in signal.SIGTERM, signal.SIGKILL:
+            for each in tree:
+                with contextlib.suppress(psutil.Error):
+                    each.send_signal(number)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(TERMINATE_SECONDS)
 
 
 def _file(folder: Path, name: str | None) -> OutputFile:

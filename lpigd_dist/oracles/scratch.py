@@ -28,7 +28,12 @@ def call_folder(scratch: Path, timeout: float | None) -> Iterator[Path]:
             timer = threading.Timer(NEARLY_OUT_OF_TIME * timeout, (folder / _OVERDUE).touch)
             timer.start()
             stack.callback(timer.cancel)
-        yield folder
+        try:
+            yield folder
+        except BaseException as error:
+            if not isinstance(error, Exception):  # the call was stopped from outside
+                _keep_if_overdue(folder)
+            raise
 
 
 def keep(folder: Path) -> Path:
@@ -42,10 +47,14 @@ def sweep(scratch: Path) -> None:
         with contextlib.suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
             if folder.lstat().st_uid != os.getuid():
                 continue
-            if (folder / _OVERDUE).exists():
-                print(f"A call ran out of time. Its folder is kept: {keep(folder)}", file=sys.stderr)
-            elif any(folder.iterdir()):  # an empty one may be about to be locked
+            if not _keep_if_overdue(folder) and any(folder.iterdir()):  # an empty one may be about to be locked
                 shutil.rmtree(folder)
+
+
+def _keep_if_overdue(folder: Path) -> bool:
+    if is_overdue := (folder / _OVERDUE).exists():
+        print(f"A call ran out of time. Its folder is kept: {keep(folder)}", file=sys.stderr)
+    return is_overdue
 
 
 def _prefix() -> str:

@@ -11,10 +11,14 @@ import os
 import select
 import signal
 import sys
+import time
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36  # from linux/prctl.h
 # A fork of the owner keeps the lifeline open, so the owner is also looked for this often.
 WATCH_SECONDS = 1.0
+# A worker that is sent SIGTERM has the first of these to answer with SIGUSR1, and then the second to undo its set-up.
+# One whose compiled code holds the GIL cannot answer.
+ANSWER_SECONDS, UNDO_SECONDS = 1.0, 4.0
 
 
 def keep(lifeline: int, channel: int, command: list[str]) -> None:
@@ -24,7 +28,7 @@ def keep(lifeline: int, channel: int, command: list[str]) -> None:
     os.set_blocking(alarm, False)
     signal.set_wakeup_fd(alarm)
     # A signal to the whole job must not stop the cleaning up. The worker inherits no handler.
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
     # Ignored, these no longer stop a background group that touches the terminal. The worker inherits that.
     for number in (signal.SIGTTIN, signal.SIGTTOU):
@@ -35,14 +39,22 @@ def keep(lifeline: int, channel: int, command: list[str]) -> None:
         prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # no worker runs unkept
         os.execv(command[0], command)
     os.close(channel)
+    heard: set[int] = set()
     while os.getppid() == owner:
         ready, _, _ = select.select([lifeline, signals], [], [], WATCH_SECONDS)
         if lifeline in ready:
             break
         if ready:
-            os.read(signals, 4096)
+            heard.update(os.read(signals, 4096))
         if (code := reap(worker)) is not None:
             os.write(lifeline, str(code).encode())
+            return
+    os.kill(worker, signal.SIGTERM)
+    asked = time.monotonic()
+    while (left := asked + (UNDO_SECONDS if signal.SIGUSR1 in heard else ANSWER_SECONDS) - time.monotonic()) > 0:
+        if select.select([signals], [], [], left)[0]:
+            heard.update(os.read(signals, 4096))
+        if reap(worker) is not None:
             return
     if sys.platform == "linux":  # elsewhere its children can be found only while it lives
         os.kill(worker, signal.SIGKILL)

@@ -35,6 +35,7 @@ class LocalBackend:
         self._log = log
         self._processes: dict[str, WorkerProcess] = {}
         self._busy: set[str] = set()
+        self._leaving: dict[str, float] = {}  # cancelled workers, and until when each may undo its set-up
         self._failed_set_ups: Counter[str] = Counter()
         self._has_worked = False
         self._given_up: list[tuple[str, LpigdError]] = []
@@ -54,7 +55,7 @@ class LocalBackend:
         return len(self._environments)
 
     def workers(self) -> Sequence[str]:
-        return [name for name, process in self._processes.items() if process.ready]
+        return [name for name, process in self._processes.items() if process.ready and name not in self._leaving]
 
     def start(self, worker: str, batch: Calls) -> None:
         self._busy.add(worker)
@@ -62,9 +63,13 @@ class LocalBackend:
 
     def wait(self, timeout: float) -> Sequence[Finished | Died]:
         events: list[Finished | Died] = []
+        for name in [name for name, deadline in self._leaving.items() if time.monotonic() > deadline]:
+            self._replace(name)
         for key, _ in self._selector.select(timeout if self._processes else 0):
             if key.data is None:
                 self._bell.recv(4096)
+            elif key.data in self._leaving:
+                self._replace(key.data)
             elif not self._processes[key.data].ready:
                 self._set_up(key.data)
             elif event := self._receive(key.data):
@@ -79,9 +84,14 @@ class LocalBackend:
             self._bell_push.send(b".")
 
     def cancel(self, worker: str) -> None:
+        """Its replacement starts only when it has gone, and has given back what it held."""
         if worker in self._busy:
-            self._retire(worker)
-            self._spawn(worker)
+            process = self._processes[worker]
+            self._busy.remove(worker)
+            self._selector.unregister(process)
+            self._selector.register(process.lifeline, selectors.EVENT_READ, worker)
+            self._leaving[worker] = time.monotonic() + CLOSE_SECONDS
+            process.stop()
 
     def close(self) -> None:
         for process in self._processes.values():
@@ -103,16 +113,20 @@ class LocalBackend:
     def _retire(self, name: str) -> None:
         process = self._processes.pop(name)
         self._busy.discard(name)
-        self._selector.unregister(process)
-        process.close()
+        is_leaving = self._leaving.pop(name, None) is not None
+        self._selector.unregister(process.lifeline if is_leaving else process)
+        process.close(0 if is_leaving else CLOSE_SECONDS)
+
+    def _replace(self, name: str) -> None:
+        self._retire(name)
+        self._spawn(name)
 
     def _receive(self, name: str) -> Finished | Died | None:
         try:
             finished = Finished(name, *self._processes[name].receive())
         except Crashed as crash:
             died = Died(name, str(crash)) if name in self._busy else None
-            self._retire(name)
-            self._spawn(name)
+            self._replace(name)
             return died
         self._busy.remove(name)
         return finished

@@ -122,15 +122,20 @@ class WorkerProcess:
         return self.receive()
 
     def kill(self) -> None:
-        """Have the tree killed, without waiting. Any thread may call this."""
+        """Have the call stopped, the set-up undone and the tree killed, without waiting. Any thread may call this."""
         with contextlib.suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
 
     def stop(self) -> None:
-        """Begin to close, without waiting: an idle worker ends in good order, and any other is killed."""
+        """Begin to close, without waiting: an idle worker ends by itself, and any other is stopped."""
         if self._busy or not self.ready:
             self.kill()
         self._channel.close()
+
+    @property
+    def lifeline(self) -> socket.socket:
+        """Readable when `close` would not block."""
+        return self._lifeline
 
     def close(self, patience: float = CLOSE_SECONDS) -> None:
         """Return when the whole tree has gone."""

@@ -60,7 +60,7 @@ class Backend(Protocol):
         """Return when a batch ends, a worker joins or the time is up. Raises if no worker can ever be had."""
 
     def cancel(self, worker: str) -> None:
-        """Kill the batch and its process tree. No event follows for it."""
+        """Stop the batch, let the oracle undo its set-up, and kill its process tree. No event follows for it."""
 
     def close(self) -> None:
         """Leave no process behind."""

@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from lpigd_dist.calls import Calls, Replies
 from lpigd_dist.errors import JobError, LpigdError, OracleError
 from lpigd_dist.oracles.protocol import Evaluate, Oracle
+from lpigd_dist.workers.stopping import Stopping
 
 
 def timed(evaluate: Evaluate, batch: Calls) -> tuple[Replies, float]:
@@ -31,24 +32,24 @@ def main(descriptor: int) -> None:
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     channel = Connection(descriptor)
-    with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as stack:
+    stopping = Stopping()
+    with stopping.listening(), contextlib.suppress(EOFError, ConnectionError):
         channel.send(None)
         packed, folder = channel.recv()
         try:
-            evaluate = stack.enter_context(_unpack(packed).open(folder))
+            evaluate = stopping.stack.enter_context(_unpack(packed).open(folder))
         except LpigdError as error:
             channel.send(error)
             return
         except Exception:
             channel.send(OracleError(f"the oracle's set-up failed in a worker:\n{traceback.format_exc()}"))
             return
-        channel.send(None)
+        stopping.is_set_up = True
+        answer = None
         while True:
-            try:
-                batch = channel.recv()
-            except EOFError:
-                return  # so that the oracle's context ends without an exception
-            channel.send(timed(evaluate, batch))
+            stopping.check()
+            channel.send(answer)
+            answer = timed(evaluate, channel.recv())
 
 
 def _unpack(packed: bytes) -> Oracle:
