@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import multiprocessing.connection
 import selectors
 import socket
 import time
@@ -19,6 +20,8 @@ from lpigd_dist.workers.protocol import Died, Finished, RunSettings
 
 # Set-ups in a row that may fail before a worker is given up: one can be bad luck, such as a stray kill.
 SET_UP_ATTEMPTS = 3
+# A cancelled worker is usually gone well within this. One that needs longer does not hold up the others.
+CANCEL_SECONDS = 1.0
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +95,8 @@ class LocalBackend:
             self._selector.register(process.lifeline, selectors.EVENT_READ, worker)
             self._leaving[worker] = time.monotonic() + CLOSE_SECONDS
             process.stop()
+            if len(self._leaving) == 1:  # when many are cancelled at once, they go side by side
+                multiprocessing.connection.wait([process.lifeline], CANCEL_SECONDS)
 
     def close(self) -> None:
         for process in self._processes.values():
