@@ -40,8 +40,8 @@ def compared(new: Result, converged: Result, is_check: bool) -> Result:
         return replace(new, warnings=[*new.warnings, warning])
     if not is_check:
         return new
-    check = f"This run checked the answer of an earlier one, and moved it by {distance:.2g} standard errors."
-    return replace(new, message=f"{new.message} {check}")
+    moved = f", and moved it by {distance:.2g} standard errors" if distance else ""
+    return replace(new, message=f"{new.message} This run checked the answer of an earlier one{moved}.")
 
 
 def _distance(new: Result, old: Result) -> float:
