@@ -12,10 +12,10 @@ import numpy as np
 from lpigd_dist.coordinator import run_job
 from lpigd_dist.errors import JobError
 from lpigd_dist.job.arrays import Arrays, name_arrays
-from lpigd_dist.job.header import Wanted
+from lpigd_dist.job.cells import Rows
 from lpigd_dist.job.job import Job
 from lpigd_dist.job.load import LAUNCH_KEYS, TABLE_OF, Tables, make_tables, parse, read_source
-from lpigd_dist.job.rows import Rows, check_outputs, make_problem, read_file, without_missing
+from lpigd_dist.job.rows import check_codes, check_outputs, make_problem, read_file, without_missing
 from lpigd_dist.job.schema import DataTable
 from lpigd_dist.job.validation import listing
 from lpigd_dist.report.result import Callback, Result
@@ -24,7 +24,7 @@ Location = str | os.PathLike[str]
 Parameters = Mapping[str, Any] | Sequence[Any] | np.ndarray
 Function = Callable[..., Any] | str
 
-FILE_KEYS = ("file", "separator", "encoding", "skip_lines", "sheet")
+FILE_KEYS = ("file", "separator", "encoding", "header", "skip_lines", "sheet", "hidden_rows")
 
 
 def fit(
@@ -34,6 +34,7 @@ def fit(
 
     x: (n,) or (n, d), an array or a pandas or polars frame.
     y: (n,) or (n, q), or the names of columns of `x`. NaN marks an output that was not measured.
+        A complex column becomes two outputs, its real and imaginary parts.
     parameters: a dict shaped like a job's [parameters] table, or a sequence of starts.
     sigma: what residuals are divided by: a number, one for each output, (n,), (n, q), or names of columns.
     options: the keys of a job's [method], [run], [data] and [oracle] tables, and `run`'s own.
@@ -112,7 +113,7 @@ def load(path: Location, **options: Any) -> Job:
     if tables.data.file is None:
         raise JobError(f"{path}: [data] file is missing. Name the file of measurements.")
     file = tables.folder / tables.data.file
-    return assemble(tables, lambda data: without_missing(read_file(file, data, Wanted(data.columns)), data))
+    return assemble(tables, lambda data: without_missing(read_file(file, data), data))
 
 
 def make_job(
@@ -120,7 +121,7 @@ def make_job(
 ) -> Job:
     """The job of `fit` (`key` is "simulate") or `minimize` ("gradient")."""
     tables, arrays = python_tables(key, function, x, y, parameters, options)
-    return assemble(tables, lambda data: without_missing(arrays.rows(data, Wanted(data.columns)), data))
+    return assemble(tables, lambda data: without_missing(arrays.rows(data), data))
 
 
 def python_tables(
@@ -164,9 +165,11 @@ def assemble(tables: Tables, read: Callable[[DataTable], Rows], measured: bool =
         job = Job(
             tables.name, make_problem(rows, tables.data, parameters), tables.method, oracle, timeout=tables.timeout
         )
+    codes = check_codes(rows, tables.data, tables.method.loss, measured)
     gaps = check_outputs(rows, job.problem, tables.method.loss) if measured else ()
-    warnings = (*rows.warnings, *gaps, *job.warnings)
-    return replace(job, run=tables.run, warnings=warnings, source=tables.source, columns=tables.data.oracle_columns)
+    warnings = (*rows.warnings, *codes, *gaps, *job.warnings)
+    columns = tables.data.model_copy(update={"dates": rows.dates}).oracle_columns
+    return replace(job, run=tables.run, warnings=warnings, source=tables.source, columns=columns)
 
 
 def _on_servers(tables: Tables, read: Callable[[DataTable], Rows]) -> tuple[Job, Rows]:

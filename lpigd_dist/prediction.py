@@ -15,11 +15,12 @@ from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
 from lpigd_dist.interruption import Interruption
 from lpigd_dist.job.arrays import Arrays, name_arrays
-from lpigd_dist.job.header import Wanted
+from lpigd_dist.job.cells import Rows
+from lpigd_dist.job.files import read_parquet, reader_for
 from lpigd_dist.job.job import Job, Source
 from lpigd_dist.job.load import LAUNCH_KEYS, TABLE_OF, Tables, parse, read_source
-from lpigd_dist.job.rows import Rows, read_file, without_missing
-from lpigd_dist.job.schema import DataTable
+from lpigd_dist.job.rows import read_file, without_missing
+from lpigd_dist.job.schema import DataTable, DateTable
 from lpigd_dist.job.validation import listing
 from lpigd_dist.report.fitted import SUFFIXES, suffix_for, write_fitted
 from lpigd_dist.report.folder import JOB_FILE, JOB_FORMAT
@@ -39,7 +40,7 @@ class Prediction:
     """The model's outputs at each row, and its errors where rows have measurements."""
 
     values: Array  # (rows, outputs)
-    residuals: Array  # measured less predicted; NaN where nothing was measured
+    residuals: Array  # measured less predicted; NaN where nothing was measured, or the cell is censored
     rmse: dict[str, float | None]
     bias: dict[str, float | None]  # the mean residual
     fit_rmse: dict[str, float | None]
@@ -144,13 +145,15 @@ def _of_job_file(source: Source, fitted: Result, x: Any, y: Any, options: Mappin
     tables = parse(source, options)
     # These keys of the job describe its own data file.
     unset = {key: DataTable.model_fields[key].default for key in ("separator", "skip_lines", "sheet")}
+    if isinstance(x, Path) and reader_for(x) is read_parquet:
+        unset["header"] = ()
     data = tables.data.model_copy(update={key: unset[key] for key in unset if options.get(key) is None})
     table = x if isinstance(x, Path) else name_arrays(x, y, {"inputs": data.inputs, "outputs": data.outputs})
     return _prepare(replace(tables, data=data), fitted, table)
 
 
 def _of_function(simulate: Function, fitted: Result, x: Any, y: Any, options: Mapping[str, Any]) -> Job:
-    keys = fitted.columns | dict(options)
+    keys = {key: value for key, value in fitted.columns.items() if key != "dates"} | dict(options)
     if isinstance(x, Path):
         return _prepare(function_tables("simulate", simulate, fitted.parameters, keys), fitted, x)
     tables, arrays = python_tables("simulate", simulate, x, y, fitted.parameters, keys)
@@ -162,11 +165,18 @@ def _prepare(tables: Tables, fitted: Result, table: Path | Arrays) -> Job:
     if not tables.data.outputs:
         raise JobError("A gradient oracle has no outputs, so there is nothing to predict. Use the fit's parameters.")
     group = tables.data.group if tables.data.along else None
-    tables = replace(tables, data=tables.data.model_copy(update={"sigma": (), "transform": (), "group": group}))
+    keys: dict[str, Any] = {
+        "sigma": (),
+        "transform": (),
+        "group": group,
+        "dates": _dates_as_fitted(tables.data, fitted),
+    }
+    if tables.data.missing_values is None and "missing_values" in fitted.columns:
+        keys["missing_values"] = tuple(fitted.columns["missing_values"])
+    tables = replace(tables, data=tables.data.model_copy(update=keys))
 
     def read(data: DataTable) -> Rows:
-        wanted = Wanted(tuple(name for name in data.columns if name not in data.outputs), optional=data.outputs)
-        rows = read_file(table, data, wanted) if isinstance(table, Path) else table.rows(data, wanted)
+        rows = read_file(table, data, fitting=False) if isinstance(table, Path) else table.rows(data, fitting=False)
         return without_missing(rows, data, needs_outputs=False)
 
     job = assemble(tables, read, measured=False)
@@ -177,6 +187,23 @@ def _prepare(tables: Tables, fitted: Result, table: Path | Arrays) -> Job:
             "Give the job that was fitted."
         )
     return job
+
+
+def _dates_as_fitted(data: DataTable, fitted: Result) -> dict[str, DateTable]:
+    """New dates count in the fit's unit from the fit's origin, also in a column that has another name now."""
+    stored, dates = DataTable.model_validate(fitted.columns) if "dates" in fitted.columns else None, dict(data.dates)
+    for key in ("inputs", "trajectory", "outputs"):
+        before, now = getattr(stored, key, ()), getattr(data, key)
+        for old, name in zip(before, before if set(before) == set(now) else now, strict=False):
+            if stored and old in stored.dates:
+                given = (
+                    dates[name].model_dump(include={"format", "day_first"}, exclude_none=True) if name in dates else {}
+                )
+                dates[name] = stored.dates[old].model_copy(update=given)
+    for name, table in dates.items():
+        if table.since is None and name in data.numeric_columns:
+            raise JobError(f"The fit had no dates in {name!r}, so it has no origin for them. Give since in dates.")
+    return dates
 
 
 @dataclass(frozen=True)
@@ -216,6 +243,8 @@ def _compared(job: Job, fitted: Result, values: Array, calls: int, file: Path | 
     assert problem.y is not None
     fit_rmse = {name: fitted.rmse.get(name) for name in problem.outputs}
     residuals = problem.y - values
+    if problem.censored is not None:
+        residuals[problem.censored != 0] = np.nan
     measured = {name: each[~np.isnan(each)] for name, each in zip(problem.outputs, residuals.T, strict=True)}
     rmse = {name: number(np.sqrt(np.mean(each**2))) if len(each) else None for name, each in measured.items()}
     bias = {name: number(each.mean()) if len(each) else None for name, each in measured.items()}

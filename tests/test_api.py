@@ -146,3 +146,37 @@ def test_a_fit_that_made_no_call_predicts_from_its_starts():
     result = lpigd.fit(decay, X, Y, [2, 1], max_calls=1, on="inline")
     found = lpigd.predict(result, [0.0], simulate=decay, on="inline")
     assert (found.values.tolist(), "did not converge" in found.warnings[0]) == ([[2]], True)
+
+
+def line(x, theta):
+    return theta[0] + theta[1] * x[0]
+
+
+def test_predict_counts_dates_from_the_fits_origin(tmp_path):
+    days = "".join(f"{day}/03/2021,{3 + 2 * (day - 5) + day % 2 / 1000},{int(day == 5)}\n" for day in range(5, 20))
+    (tmp_path / "data.csv").write_text(days)
+    (tmp_path / "model.py").write_text("def line(x, theta): return theta[0] + theta[1] * x[0]")
+    (tmp_path / "job.toml").write_text(
+        '[data]\nfile = "data.csv"\nheader = ["day", "y", "flag"]\ninputs = ["day"]\noutputs = ["y"]\n'
+        'dates = { day = "days" }\nwhere = "flag = 0"\n[oracle]\nsimulate = "model.py:line"\n'
+        "[parameters]\na = 1\nb = 1\n"
+    )
+    result = lpigd.run(tmp_path / "job.toml", on="inline", out=tmp_path / "out")
+    assert result.theta == pytest.approx([3, 2], abs=0.01)
+    for text in ("day\n01/04/2021\n02/04/2021\n", "day\nApr 1 2021\nApr 2 2021\n"):
+        (tmp_path / "new.csv").write_text(text)
+        found = lpigd.predict(tmp_path / "out", tmp_path / "new.csv", on="inline")
+        assert found.values[:, 0] == pytest.approx([57, 59], abs=0.01)
+    renamed = {"when": np.array(["2021-04-01"], "datetime64[D]")}
+    found = lpigd.predict(result, renamed, simulate=line, inputs=["when"], on="inline")
+    assert found.values[:, 0] == pytest.approx([57], abs=0.01)
+    again = lpigd.predict(tmp_path / "out", tmp_path / "data.csv", on="inline")
+    assert (len(again.values), "where left out 1 of 15" in again.warnings[0]) == (14, True)
+    assert len(lpigd.predict(tmp_path / "out", tmp_path / "data.csv", on="inline", where="true").values) == 15
+
+
+def test_a_censored_cell_and_a_code_have_no_residual_in_a_prediction():
+    result = lpigd.fit(line, [0, 1, 2, 3], [1, 3.001, 5, 7], [1, 1], on="inline", missing_values=-999)
+    found = lpigd.predict(result, {"x": [0, 1, 2], "y": ["<2", "4", "-999"]}, simulate=line, on="inline")
+    assert found.residuals[:, 0] == pytest.approx([np.nan, 1, np.nan], abs=0.01, nan_ok=True)
+    assert found.rmse["y"] == pytest.approx(1, abs=0.01)

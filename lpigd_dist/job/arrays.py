@@ -8,12 +8,16 @@ import numpy as np
 import polars as pl
 
 from lpigd_dist.errors import JobError
-from lpigd_dist.job.cells import Origin, convert
-from lpigd_dist.job.header import Block, Wanted, locate, matches
-from lpigd_dist.job.rows import Rows
+from lpigd_dist.job.block import Block
+from lpigd_dist.job.cells import Rows, convert
+from lpigd_dist.job.column import Origin
+from lpigd_dist.job.header import locate, matches, wanted_by
 from lpigd_dist.job.schema import DataTable
 
 Columns = list[tuple[str, Any]]  # 1-D and not yet converted, since a column that is not read may hold anything
+
+PARTS = ("_real", "_imag")  # the endings of the two outputs that a complex one becomes
+UNIT_LIBRARIES = ("astropy", "pint", "unyt", "quantities")
 
 
 @dataclass
@@ -32,19 +36,21 @@ class Arrays:
                 raise JobError(f"{argument} has {len(cells):,} rows, but x has {rows:,}. Give one for each row of x.")
             if name not in held:
                 self.columns.append((name, cells))
-            elif not _series(name, cells).equals(_series(name, held[name])):
+            elif not _same(name, cells, held[name]):
                 name = f"{argument}.{name}"
                 self.columns.append((name, cells))
             names.append(name)
         return names
 
-    def rows(self, data: DataTable, wanted: Wanted) -> Rows:
+    def rows(self, data: DataTable, fitting: bool = True) -> Rows:
         """Messages count rows from 0, as Python does."""
         origin = Origin("The data")
-        positions = locate(wanted, [name for name, _ in self.columns], origin.name)
+        positions = locate(wanted_by(data, fitting), [name for name, _ in self.columns], origin.name)
         cells = {name: _series(name, self.columns[position][1]) for name, position in positions.items()}
         cells |= {name: _as_labels(cells[name], labels) for name, labels in data.categories.items()}
-        return Rows(convert([Block(cells, np.arange(len(self.columns[0][1])))], data, origin), origin)
+        objects = {name: self.columns[at][1] for name, at in positions.items() if name in data.numeric_columns}
+        stored = {name: _numbers_among(each) for name, each in objects.items() if _holds(each, "O")}
+        return convert(Block(cells, np.arange(len(self.columns[0][1])), stored), data, origin, fitting)
 
 
 def name_arrays(x: Any, y: Any, keys: Mapping[str, Any]) -> Arrays:
@@ -54,7 +60,7 @@ def name_arrays(x: Any, y: Any, keys: Mapping[str, Any]) -> Arrays:
     if _names_columns("y", y):
         arrays.keys["outputs"] = y
     elif y is not None:
-        columns = _columns(y, "y", keys.get("outputs"))
+        columns = _columns(y, "y", _whole_names(keys.get("outputs"), y))
         names = arrays.add("y", columns)
         if "outputs" in keys and names != [name for name, _ in columns]:
             raise JobError("x and y hold different columns under one name. Rename one, or leave it out of x.")
@@ -68,12 +74,75 @@ def name_arrays(x: Any, y: Any, keys: Mapping[str, Any]) -> Arrays:
             if key == "along" and names[1:]:
                 arrays.keys["signals"] = names[1:]
     if "sigma" in keys:
+        _refuse_units("sigma", keys["sigma"])
         arrays.keys["sigma"] = _name_sigma(keys["sigma"], arrays)
     if "inputs" not in keys:
         used = [name for key in ("outputs", "sigma", "group", "along", "signals") for name in _names(arrays, key)]
         taken = {position for name in used for position in matches(name, [name for name, _ in arrays.columns])}
         arrays.keys["inputs"] = [name for position, name in enumerate(in_x) if position not in taken]
+    _split_complex(arrays)
     return arrays
+
+
+def _holds(cells: Any, kinds: str) -> bool:
+    """Whether NumPy sees these cells as one of these kinds of type."""
+    return not isinstance(cells, pl.Series) and np.asarray(cells).dtype.kind in kinds
+
+
+def _same(name: str, cells: Any, other: Any) -> bool:
+    if _holds(cells, "c") and _holds(other, "c"):
+        return np.array_equal(cells, other, equal_nan=True)
+    return not (_holds(cells, "c") or _holds(other, "c")) and _series(name, cells).equals(_series(name, other))
+
+
+def _whole_names(outputs: Any, y: Any) -> Any:
+    """A result names each part of a complex output, whereas `y` holds both in one column."""
+    if isinstance(outputs, list | tuple) and not hasattr(y, "columns") and _holds(y, "c"):
+        whole = [str(name).removesuffix(PARTS[0]) for name in outputs[::2]]
+        if list(outputs) == [name + part for name in whole for part in PARTS]:
+            return whole
+    return outputs
+
+
+def _split_complex(arrays: Arrays) -> None:
+    """Each complex output becomes two real ones, with the same sigma."""
+    outputs, split = _names(arrays, "outputs"), []
+    for name, cells in list(arrays.columns):
+        if (name in outputs or name + PARTS[0] in outputs) and _holds(cells, "c"):
+            _refuse_units(name, cells)
+            values = np.ma.filled(cells, np.nan) if np.ma.isMA(cells) else np.asarray(cells)
+            values = np.where(np.isnan(values), complex(np.nan, np.nan), values)
+            arrays.columns += [(name + PARTS[0], values.real), (name + PARTS[1], values.imag)]
+            split.append(name)
+    if not set(split) & set(outputs):
+        return
+    if real := [name for name in outputs if name not in split]:
+        raise JobError(
+            f"The output {split[0]!r} is complex, but {real[0]!r} is not. Give the real and imaginary parts as "
+            "outputs of their own, and return them so."
+        )
+    if set(_names(arrays, "transform")) - {"none"}:
+        raise JobError("transform does not apply to complex outputs. For relative errors, give sigma = abs(y).")
+    arrays.keys["outputs"] = [name + part for name in outputs for part in PARTS]
+    for key in ("sigma", "transform"):
+        if isinstance(each := arrays.keys.get(key), list | tuple) and len(each) == len(outputs):
+            arrays.keys[key] = [entry for entry in each for _ in PARTS]
+
+
+def _refuse_units(name: str, values: Any) -> None:
+    """The simulator sees and returns plain numbers, so a unit would be lost, and millivolts could meet volts."""
+    inner = values[0] if isinstance(values, list | tuple) and values else getattr(values, "dtype", None)
+    for unit in (getattr(holder, key, None) for holder in (values, inner) for key in ("unit", "units")):
+        if type(unit).__module__.partition(".")[0] in UNIT_LIBRARIES and str(unit) not in ("", "dimensionless"):
+            raise JobError(
+                f"{name} has the unit {unit}, but the simulator works in plain numbers. Convert it to the "
+                "simulator's unit and pass the numbers: .to_value(unit) in astropy, or .m_as(unit) in pint."
+            )
+
+
+def _numbers_among(cells: Any) -> pl.Series:
+    """Numbers in a column of Python objects are exact, whatever decimal mark its text has."""
+    return pl.Series([float(cell) if isinstance(cell, float) else None for cell in cells], dtype=pl.Float64)
 
 
 def _names(arrays: Arrays, key: str) -> list[str]:
@@ -121,6 +190,7 @@ def _columns(values: Any, argument: str, names: Any) -> Columns:
         return [(str(name), cells) for name, cells in values.items()]
     if isinstance(getattr(values, "name", None), str) and values.name and names is None:
         return [(values.name, values)]
+    _refuse_units(argument, values)
     try:
         array = np.asanyarray(values)
     except ValueError:
@@ -148,11 +218,12 @@ def _as_labels(cells: pl.Series, labels: tuple[str, ...]) -> pl.Series:
 def _series(name: str, cells: Any) -> pl.Series:
     if isinstance(cells, pl.Series):
         return cells.alias("")
+    _refuse_units(name, cells)
     array = np.asarray(cells)
-    if array.ndim != 1 or array.dtype.kind not in "biufOUTM":
+    if array.ndim != 1 or array.dtype.kind not in "biufOUTMm":
         raise JobError(f"The data: column {name!r} holds {array.dtype}. Convert it to one real number a row.")
-    if array.dtype.kind == "M":
-        series = pl.Series(array.astype("datetime64[us]"))
+    if array.dtype.kind in "Mm":
+        series = pl.Series(array.astype(f"{array.dtype.kind}8[us]"))
     elif array.dtype.kind in "OT":
         series = pl.Series(array.astype(str).tolist(), dtype=pl.String)
     else:

@@ -1,133 +1,190 @@
 """Cells as numbers, categories or labels. An empty cell becomes null; any other that does not fit is an error."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NoReturn
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
 
-from lpigd_dist.calls import Indices
+from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
-from lpigd_dist.job.header import Block, fold
-from lpigd_dist.job.schema import DataTable
+from lpigd_dist.job.block import Block, Mask
+from lpigd_dist.job.column import EMPTY, Column, Origin, blanked, first
+from lpigd_dist.job.dates import are_dates, read_dates
+from lpigd_dist.job.header import fold_label
+from lpigd_dist.job.numbers import NumberReader, censoring, find_mark, written
+from lpigd_dist.job.schema import DataTable, DateTable
 from lpigd_dist.job.validation import suggestion
-
-EMPTY = ("", "na", "n/a", "#n/a", "nan", "null")  # what R, pandas, Excel and databases write for no value
-
-
-@dataclass(frozen=True)
-class Origin:
-    """How messages point at a cell."""
-
-    name: str
-    unit: str = "row"  # or "line", in text files and sheets
-
-    def at(self, line: int, column: str) -> str:
-        return f"{self.name}, {self.unit} {line}, column {column!r}"
+from lpigd_dist.job.where import kept_rows
 
 
 @dataclass(frozen=True)
-class Column:
-    name: str
-    cells: pl.Series
-    lines: Indices
+class Rows:
+    """The job's columns in the rows that are kept: floats, with a category as its index and a `group` as text."""
+
+    block: Block
     origin: Origin
+    warnings: tuple[str, ...] = ()
+    censored: dict[str, pl.Series] = field(default_factory=dict)  # see `Problem.censored`
+    dates: dict[str, DateTable] = field(default_factory=dict)  # with the origins that were found
 
-    def first(self, bad: pl.Series) -> int | None:
-        found = bad.arg_true()
-        return found[0] if len(found) else None
+    def array(self, names: tuple[str, ...]) -> Array:
+        """(n, len(names)), NaN where a cell is empty."""
+        array = np.empty((len(self.block.lines), len(names)))
+        for index, name in enumerate(names):
+            array[:, index] = self.block.cells[name].to_numpy() if name in self.block.cells else np.nan
+        return array
 
-    def refuse(self, row: int, reason: str) -> NoReturn:
-        raise JobError(f"{self.origin.at(self.lines[row], self.name)}: {self.cells[row]!r} {reason}")
+    def filter(self, keep: Mask, warning: str) -> "Rows":
+        censored = {name: sides.filter(keep) for name, sides in self.censored.items()}
+        return replace(self, block=self.block.filter(keep), censored=censored, warnings=(*self.warnings, warning))
+
+    def refuse(self, bad: Mask, values: Array, name: str, reason: str) -> None:
+        if bad.any():
+            row = bad.argmax()
+            raise JobError(f"{self.origin.at(self.block.lines[row], name)}: {values[row]:g} {reason}")
 
 
-def convert(blocks: Iterable[Block], data: DataTable, origin: Origin) -> Block:
-    """All the rows: floats, with a category as its index, and text in a column that is only the `group`."""
-    frames, lines = [], []
-    places = {name: str(place) for place, name in enumerate(data.columns)}
-    for block in blocks:
-        columns = (Column(name, cells, block.lines, origin) for name, cells in block.cells.items())
-        frames.append(pl.DataFrame({places[column.name]: _convert(column, data) for column in columns}))
-        lines.append(block.lines)
-    if not sum(map(len, lines)):
+def convert(block: Block, data: DataTable, origin: Origin, fitting: bool = True) -> Rows:
+    """The rows that `where` keeps. The decimal mark and the origins of dates come from all rows."""
+    if not len(block.lines):
         raise JobError(f"{origin.name} has no rows. Give at least one measurement.")
-    whole = pl.concat(frames, how="diagonal_relaxed", rechunk=False)
-    return Block({name: whole[place] for name, place in places.items() if place in whole}, np.concatenate(lines))
+    columns = _columns(block, origin)
+    numbers = _number_reader(block, columns, data)
+    dates = {
+        name: read_dates(columns[name], table, data.missing_values)
+        for name, table in data.dates.items()
+        if name in columns
+    }
+    keep, warnings = np.ones(len(block.lines), dtype=bool), list(block.warnings)
+    if data.where and (fitting or set(data.where_columns) <= set(columns)):
+        if absent := [name for name in data.where_columns if name not in columns]:
+            raise JobError(
+                f"[data] where names {absent[0]!r}, which is no column of {origin.name}. "
+                "Put text in 'single quotes', and a name with spaces in \"double quotes\"."
+            )
+        named = {name: columns[name] for name in data.where_columns}
+        keep, undecided = kept_rows(data.where, named, dates, numbers, len(keep))
+        warnings += _about_where(keep, undecided, origin, fitting)
+    keep = _without_hidden(block, keep, data, origin)
+    block, dates = block.filter(keep), {name: each.filter(keep) for name, each in dates.items()}
+    cells, censored = {}, {}
+    for name, column in _columns(block, origin).items():
+        if name in dates and name in data.numeric_columns:
+            cells[name] = dates[name].numbers(column)
+        elif name in data.categories:
+            cells[name] = _categories(column, data)
+        elif name in data.numeric_columns:
+            cells[name] = _numbers(column, numbers, data)
+            if name in data.outputs and (sides := censoring(column)) is not None:
+                censored[name] = sides * cells[name].is_not_null()
+        elif name == data.group:
+            cells[name] = _labels(column)
+    found = {name: each.table for name, each in dates.items() if name in cells}
+    converted = Block(cells, block.lines, labels=block.labels)
+    return Rows(converted, origin, (*warnings, *numbers.warnings.values()), censored, found)
 
 
-def _convert(column: Column, data: DataTable) -> pl.Series:
-    name, dtype = column.name, column.cells.dtype
-    if dtype.is_nested() or dtype in (pl.Object, pl.Binary):
-        raise JobError(f"{column.origin.name}: column {name!r} holds {dtype}. Give one number or label a row.")
-    if name in data.categories:
-        return _categories(column, data.categories[name])
-    if name not in (*data.inputs, *data.trajectory, *data.outputs, *data.sigma_columns):
-        return _labels(column.cells)
-    if dtype.is_temporal():
-        raise JobError(f"{column.origin.name}: column {name!r} holds {dtype}. Convert it to numbers, such as seconds.")
-    numbers = column.cells.cast(pl.Float64) if dtype.is_numeric() or dtype == pl.Boolean else _parse(column, data)
-    if (row := column.first(numbers.is_infinite())) is not None:
+def _columns(block: Block, origin: Origin) -> dict[str, Column]:
+    for name, cells in block.cells.items():
+        if cells.dtype.is_nested() or cells.dtype in (pl.Object, pl.Binary):
+            raise JobError(f"{origin.name}: column {name!r} holds {cells.dtype}. Give one number or label a row.")
+    return {
+        name: Column(name, cells.alias(""), block.lines, origin, block.stored.get(name))
+        for name, cells in block.cells.items()
+    }
+
+
+def _number_reader(block: Block, columns: dict[str, Column], data: DataTable) -> NumberReader:
+    names = [name for name in (*data.numeric_columns, *data.where_columns) if name not in data.dates]
+    texts = (written(columns[name]) for name in names if name in columns and columns[name].cells.dtype == pl.String)
+    mark = data.decimal or find_mark(texts, block.unused)
+    return NumberReader(mark, block.separator, data.missing_values, stated=data.decimal is not None)
+
+
+def _about_where(keep: Mask, undecided: int, origin: Origin, fitting: bool) -> list[str]:
+    advice = "" if fitting else ' To keep every row, give where = "true".'
+    if not keep.any():
+        raise JobError(f"[data] where keeps none of the {len(keep):,} rows of {origin.name}. Correct it.{advice}")
+    if not fitting and not keep.all():
+        return [f"The job's where left out {(~keep).sum():,} of {len(keep):,} rows.{advice}"]
+    return [f"where left out {undecided:,} of {len(keep):,} rows for an empty cell."] if undecided else []
+
+
+def _without_hidden(block: Block, keep: Mask, data: DataTable, origin: Origin) -> Mask:
+    hidden = block.among(block.hidden) & keep
+    if data.hidden_rows == "keep" or not hidden.any():
+        return keep
+    if data.hidden_rows == "error" or (hidden == keep).all():
+        raise JobError(
+            f"{origin.name}, line {block.lines[hidden.argmax()]} is hidden or filtered out ({hidden.sum():,} of "
+            f'{keep.sum():,} rows are). Set hidden_rows = "drop" in [data] to leave such rows out, or "keep".'
+        )
+    return keep & ~hidden
+
+
+def _numbers(column: Column, reader: NumberReader, data: DataTable) -> pl.Series:
+    if column.cells.dtype.is_temporal():
+        raise JobError(f"{column.origin.name}: column {column.name!r} holds dates or times. {_about_dates(column)}")
+    numbers, unreadable = reader.read(column, limits=column.name in data.outputs)
+    if (row := first(unreadable)) is not None:
+        column.refuse(row, f"is not a number. {_advice(column, row, numbers, reader, data)}")
+    if (row := first(numbers.is_infinite())) is not None:
         column.refuse(row, "is not a finite number. Correct the cell, or empty it.")
-    return numbers.fill_nan(None)
-
-
-def _parse(column: Column, data: DataTable) -> pl.Series:
-    text = column.cells.cast(pl.String)
-    if data.decimal == ",":  # the marks change places, so that a thousands point is refused
-        text = text.str.replace_many([",", "."], [".", ","])
-    numbers = text.cast(pl.Float64, strict=False)
-    if numbers.null_count() == text.null_count():
-        return numbers
-    text = text.str.strip_chars().str.to_lowercase()
-    numbers = text.str.replace_many(["−", "d"], ["-", "e"]).cast(pl.Float64, strict=False)  # Fortran's 1.0D+03
-    if (row := column.first(numbers.is_null() & ~text.is_in(EMPTY))) is not None:
-        column.refuse(row, f"is not a number. {_advice(column, row, numbers, data)}")
     return numbers
 
 
-def _advice(column: Column, row: int, numbers: pl.Series, data: DataTable) -> str:
-    cell, line = str(column.cells[row]).strip(), column.lines[row]
-    if data.decimal == "." and re.fullmatch(r"[-+]?\d*,\d+([eE][-+]?\d+)?", cell):
-        return 'If the comma is the decimal mark, set decimal = "," in [data]; if it marks thousands, remove it.'
-    if re.fullmatch(r"[-+]?\d+([\s.,']\d+)+", cell):
-        return (
-            f'Write it with no mark between thousands, and with "{data.decimal}" (decimal in [data]) before decimals.'
-        )
-    if numbers.null_count() == len(numbers) and column.name in data.inputs and not re.search(r"\d", cell):
+def _about_dates(column: Column) -> str:
+    key = column.name if re.fullmatch(r"[A-Za-z0-9_-]+", column.name) else f'"{column.name}"'
+    return f'To count dates or times from the earliest, set dates = {{ {key} = "days" }} in [data], or another unit.'
+
+
+def _advice(column: Column, row: int, numbers: pl.Series, reader: NumberReader, data: DataTable) -> str:
+    cell = str(column.cells[row]).strip()[:100]
+    if are_dates(pl.Series([cell]))[0]:
+        if numbers.count():
+            return f"It is a date or time among numbers, perhaps made so by a spreadsheet. {column.remedy(row)}"
+        return _about_dates(column)
+    if re.fullmatch(r"[-+]?[\d\s']*[.,\s'][\d\s.,']*\d([eE][-+]?\d+)?", cell):
+        source = "decimal in [data]" if reader.stated else "other cells"
+        return f'A file has one decimal mark, which by {source} is "{reader.mark or "."}". Correct the cell.'
+    if re.match(r"[<>≤≥]=?\s*[-+.\d]", cell) and column.name not in data.outputs:
+        return f"Only an output can be censored. {column.remedy(row)}"
+    if not numbers.count() and column.name in data.inputs and not re.search(r"\d", cell):
         return (
             f"If the column holds labels, list them in [data]: categories = {{ {column.name} = [...] }}. "
             "If the oracle does not take it, name the inputs without it."
         )
-    if column.origin.unit == "line":
-        return f"Correct the cell, or if the line is no measurement, set skip_lines = [{line}] in [data]."
-    return "Correct the cell."
+    return column.remedy(row)
 
 
-def _labels(cells: pl.Series) -> pl.Series:
+def _labels(column: Column) -> pl.Series:
+    cells = column.cells
     if cells.dtype.is_numeric():
         return cells.fill_nan(None) if cells.dtype.is_float() else cells
-    return cells.cast(pl.String).str.strip_chars().str.normalize("NFC").replace("", None)
+    cells = cells.cast(pl.String)
+    if column.stored is not None:  # a workbook's text of a number has only 9 decimals
+        rounded = cells.cast(pl.Float64, strict=False) != column.stored
+        cells = blanked(cells, rounded).fill_null(column.stored.cast(pl.String))
+    return cells.str.strip_chars().str.normalize("NFC").replace("", None)
 
 
-def _categories(column: Column, labels: tuple[str, ...]) -> pl.Series:
-    cells = _labels(column.cells).cast(pl.String)
-    indices = {cell: _index(cell, labels) for cell in cells.drop_nulls().unique()}
-    unknown = [cell for cell, index in indices.items() if index is None and cell.lower() not in EMPTY]
-    if unknown and (row := column.first(cells.is_in(unknown))) is not None:
-        nearest = suggestion(cells[row], labels, "They are")
-        column.refuse(row, f"is not among its categories in [data]. {nearest} Correct the cell, or add it there.")
+def _categories(column: Column, data: DataTable) -> pl.Series:
+    """A cell is the label that it equals; or the only one that it is but for case and spacing, or as a number."""
+    labels, cells = data.categories[column.name], _labels(column).cast(pl.String)
+    exact, loose = {label: index for index, label in enumerate(labels)}, defaultdict(list)
+    for label, index in exact.items():
+        loose[fold_label(label)].append(index)
+    only = {spelling: found[0] for spelling, found in loose.items() if len(found) == 1}
+    indices = {
+        cell: exact[cell] if cell in exact else only.get(fold_label(cell)) for cell in cells.drop_nulls().unique()
+    }
+    empty = {fold_label(str(code)) for code in (*EMPTY, *(data.missing_values or ()))}
+    unknown = [cell for cell, index in indices.items() if index is None and fold_label(cell) not in empty]
+    if unknown and (row := first(cells.is_in(unknown))) is not None:
+        advice = f"{suggestion(cells[row], labels, 'They are')} Correct the cell, or add it there."
+        if "\\x" in cells[row]:
+            advice = 'The file is in another encoding. Set it there, such as encoding = "cp1252".'
+        column.refuse(row, f"is not among its categories in [data]. {advice}")
     return cells.replace_strict(indices, default=None, return_dtype=pl.Float64)
-
-
-def _index(cell: str, labels: tuple[str, ...]) -> int | None:
-    """The label that the cell is; or the only one that it is but for case and spacing, or as a number."""
-    if cell in labels:
-        return labels.index(cell)
-    found = [index for index, label in enumerate(labels) if _loosely(label) == _loosely(cell)]
-    return found[0] if len(found) == 1 else None
-
-
-def _loosely(label: str) -> str:
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", fold(label))

@@ -1,7 +1,7 @@
 """CSV and TSV, a chunk of lines at a time.
 
-polars splits a chunk in which every line is one row with the table's number of cells. On any other it would
-join, pad or cut rows without a word and lose count of the lines, so those go to the standard library's reader.
+The standard library's reader splits them. polars is quicker, but it joins, pads or cuts irregular rows without
+a word, and loses count of the lines.
 """
 
 import contextlib
@@ -9,9 +9,10 @@ import csv
 import gzip
 import io
 import itertools
+import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
@@ -20,74 +21,150 @@ import polars as pl
 
 from lpigd_dist.calls import Indices
 from lpigd_dist.errors import JobError
-from lpigd_dist.job.header import TITLE_LINES, Block, Wanted, count_matches, locate, pick
+from lpigd_dist.job.block import UNUSED_CELLS, Block, blank_rows, label_positions
+from lpigd_dist.job.header import TITLE_LINES, Wanted, count_matches, locate
 from lpigd_dist.job.schema import Dialect
+from lpigd_dist.job.summaries import find_labels
 
 if TYPE_CHECKING:
     from _csv import Reader
 
-CHUNK = 1 << 22  # characters: polars' set-up is negligible at this size, and so is the memory
+CHUNK = 1 << 20  # characters: polars' set-up is negligible at this size, and so is the memory
 SEPARATORS = ("\t", ";", ",", "|")  # a lone column takes the first, which leaves its decimal commas whole
+LONGEST_CELL = 10_000_000  # characters; a quote that is never closed makes the rest of the file one cell
 
 
-@dataclass(frozen=True)
-class Layout:
+@dataclass
+class Splitter:
+    """Turns lines into rows of `width` cells, and counts the lines."""
+
     where: str
     separator: str
-    width: int  # cells on every line
-    skip: tuple[int, ...]
+    width: int
+    line: int  # the last one that was read
+    ragged: dict[int, int] = field(default_factory=dict)
+
+    def split(self, texts: list[str], stream: TextIO) -> tuple[list[str], Indices]:
+        """The cells, row after row, and each row's line. It reads on to the end of a quoted cell that `texts` cuts."""
+        reader = _reader(itertools.chain(texts, stream), self.separator, strict=True)
+        cells: list[str] = []
+        ends, width, count = [0], self.width, len(texts)
+        while ends[-1] < count:
+            try:
+                for row in reader:
+                    cells += row if len(row) == width else self._padded(row, ends[-1])
+                    ends.append(end := reader.line_num)
+                    if end >= count:
+                        break
+            except csv.Error as error:
+                cells += self._padded(self._loosely(texts[ends[-1]], ends[-1], reader.line_num, error), ends[-1])
+                ends.append(reader.line_num)
+        lines = self.line + 1 + np.array(ends[:-1], dtype=np.intp)
+        self.line += ends[-1]
+        return cells, lines
+
+    def _padded(self, row: list[str], index: int) -> list[str]:
+        if len(row) != self.width and "".join(row).strip():
+            self.ragged[self.line + 1 + index] = len(row)
+        return row[: self.width] + [""] * (self.width - len(row))
+
+    def _loosely(self, text: str, index: int, end: int, error: csv.Error) -> list[str]:
+        """A line whose quotes pair up but do not enclose whole cells, as in: "Big" pump."""
+        place = f"{self.where}, line {self.line + 1 + index}"
+        if "field limit" in str(error):
+            raise JobError(
+                f"{place}: a cell has over {LONGEST_CELL:,} characters, which is the limit. "
+                "Shorten it, or close its quote."
+            ) from None
+        if end > index + 1 or text.count('"') % 2:
+            raise JobError(
+                f"{place}: a quoted cell is not closed properly ({error}). "
+                'Close it, and write a quote inside a quoted cell as "".'
+            ) from None
+        return next(_reader([text], self.separator))
 
 
-def read_delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Iterator[Block]:
-    # Undecodable bytes stay visible and distinct, and do no harm in a column that is not read.
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding=dialect.encoding, errors="backslashreplace") as stream:
+def read_delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Block:
+    with _opened(path, dialect.encoding) as stream:
         top = list(itertools.islice(stream, TITLE_LINES))
         header, separator, line = _find_header(top, wanted, dialect, path)
-        positions = locate(wanted, header, str(path), _encoding_advice(top))
-        layout = Layout(str(path), separator, _width(header, top[line:], line, separator, dialect), dialect.skip_lines)
-        chunk = "".join(top[line:]) + _next_chunk(stream)
-        doubtful = separator == ";" and "decimal" not in dialect.model_fields_set
-        while chunk:
-            cells, lines, line = _split_regular(chunk, line, layout) or _split_irregular(chunk, stream, line, layout)
-            block = pick(cells, lines, positions, layout.skip, layout.where)
-            if doubtful:
-                _refuse_thousands(block, bool(re.search(r";[-\d.]*\d,\d+[;\n]", chunk)), layout.where)
-                doubtful = False
-            yield block
-            chunk = _next_chunk(stream)
+        positions = locate(wanted, header, str(path), _advice(top))
+        splitter = Splitter(str(path), separator, _width(header, top[line:], line, separator, dialect), line)
+        return _read_rows(top[line:], stream, splitter, positions, dialect.skip_lines)
 
 
-def _refuse_thousands(block: Block, decimal_commas: bool, where: str) -> None:
-    """Semicolons come from places where 1.200 is twelve hundred. It is doubtful beside 980, or beside 12,5."""
-    for name, cells in block.cells.items():
-        pointed = cells.str.contains(".", literal=True)
-        could_be = cells.str.contains(r"^\s*(0|-?[1-9]\d{0,2}(\.\d{3})?)?\s*$").all() and pointed.any()
-        if could_be and (decimal_commas or not pointed.all()):
-            row = pointed.arg_true()[0]
-            raise JobError(
-                f"{where}, line {block.lines[row]}, column {name!r}: the point in {cells[row]!r} may mark "
-                'thousands. If so, remove such points; if it marks decimals, set decimal = "." in [data].'
-            )
+@contextlib.contextmanager
+def _opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    limit = csv.field_size_limit(LONGEST_CELL)  # the whole process shares this setting
+    try:
+        with gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
+            # Undecodable bytes stay visible and distinct, and do no harm in a column that is not read.
+            yield io.TextIOWrapper(raw, encoding or json.detect_encoding(raw.peek(4)), errors="backslashreplace")
+    finally:
+        csv.field_size_limit(limit)
 
 
-def _next_chunk(stream: TextIO) -> str:
-    return stream.read(CHUNK) + stream.readline()
+def _read_rows(
+    texts: list[str], stream: TextIO, splitter: Splitter, positions: dict[str, int], skip: tuple[int, ...]
+) -> Block:
+    width, labelled = splitter.width, label_positions(splitter.width)
+    columns = {position: pl.Series(dtype=pl.String) for position in positions.values()}
+    kept, labels, unused = [np.empty(0, np.intp)], [], None
+    for chunk in itertools.chain([texts + stream.readlines(CHUNK)], iter(lambda: stream.readlines(CHUNK), [])):
+        cells, lines = splitter.split(chunk, stream)
+        read = {position: pl.Series(cells[position::width], dtype=pl.String) for position in {*columns, *labelled}}
+        drop = blank_rows(list(read.values()))
+        for row in np.flatnonzero(drop):
+            drop[row] = not "".join(cells[row * width : (row + 1) * width]).strip()
+        drop |= np.isin(lines, np.array(skip, np.intp))
+        for position, column in columns.items():
+            column.append(read[position].filter(~drop) if drop.any() else read[position])
+        kept.append(lines[~drop])
+        labels.append(find_labels([read[position] for position in labelled], lines))
+        if unused is None and splitter.separator != ",":
+            sample = enumerate(cells[:UNUSED_CELLS])
+            others = [cell for at, cell in sample if at % width not in columns and not drop[at // width]]
+            unused = pl.Series(others, dtype=pl.String)
+    return Block(
+        {name: columns[position] for name, position in positions.items()},
+        np.concatenate(kept),
+        separator=splitter.separator,
+        unused=unused,
+        labels=pl.concat(labels),
+        ragged=splitter.ragged,
+        width=width,
+    )
 
 
 def _find_header(top: list[str], wanted: Wanted, dialect: Dialect, path: Path) -> tuple[list[str], str, int]:
-    """The first line, and the separator, that give the job's columns; or those that come nearest."""
+    """The first line, and the separator, that give the job's columns; or else its `header`, or the nearest line."""
     candidates = []
     for header, separator, line in _possible_headers(top, dialect):
         found = count_matches(wanted, header)
-        if found == len(wanted.required) and len(header) > 1:
+        if found == len(wanted.required) and len(header) > 1 and (separator != " " or not dialect.header):
             return header, separator, line
         candidates.append(((found, len(header) > 1 and separator != " "), (header, separator, line)))
         if found == len(wanted.required) and separator == SEPARATORS[-1]:
             break
     if not candidates:
         raise JobError(f"{path} is empty. It needs a line of column names, then the rows.")
-    return max(candidates, key=lambda candidate: candidate[0])[1]
+    (found, _), best = max(candidates, key=lambda candidate: candidate[0])
+    if dialect.header and not (found == len(wanted.required) and len(best[0]) <= len(dialect.header)):
+        return list(dialect.header), _separator_for(top, dialect, path), 0
+    return best
+
+
+def _separator_for(top: list[str], dialect: Dialect, path: Path) -> str:
+    """The separator that gives the most lines a cell for each name of `header`."""
+    width, fits = (
+        len(dialect.header),
+        dict.fromkeys([dialect.separator] if dialect.separator else [*SEPARATORS, " "], 0),
+    )
+    for row, separator, _ in _possible_headers(top, dialect):
+        fits[separator] += len(row) >= width and not "".join(row[width:]).strip()
+    if not any(fits.values()):
+        raise JobError(f"[data] header has {width} names, but no line of {path} has {width} cells. Name each column.")
+    return max(fits, key=lambda separator: fits[separator])
 
 
 def _possible_headers(top: list[str], dialect: Dialect) -> Iterator[tuple[list[str], str, int]]:
@@ -103,16 +180,17 @@ def _possible_headers(top: list[str], dialect: Dialect) -> Iterator[tuple[list[s
 
 
 def _reader(texts: Iterable[str], separator: str, strict: bool = False) -> "Reader":
-    trimmed = (text.rstrip(" \n") + "\n" for text in texts)
-    return csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=strict)
+    if separator == " ":
+        texts = (text.rstrip(" \n") + "\n" for text in texts)
+    return csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def _encoding_advice(top: list[str]) -> str:
-    text = "".join(top)
-    if "\0" in text:
-        return ' The file is not UTF-8 text. If it is Excel\'s "Unicode text", set encoding = "utf-16" in [data].'
-    if "\\x" in text:
+def _advice(top: list[str]) -> str:
+    """What may be wrong if a column is not found."""
+    if any("\\x" in text or "\0" in text for text in top):
         return ' The file is in another encoding. Set it in [data], such as encoding = "cp1252".'
+    if re.match(r"\W*\d", top[0]):
+        return ' If the file has no line of names, give them in [data]: header = ["...", "..."].'
     return ""
 
 
@@ -120,57 +198,10 @@ def _width(header: list[str], below: list[str], line: int, separator: str, diale
     """The first row's number of cells, if it differs from the header's only by empty ones at the end."""
     named = len(list(itertools.dropwhile(lambda cell: not cell.strip(), reversed(header))))
     for number, text in enumerate(below, line + 1):
-        if number not in dialect.skip_lines and text.strip():
-            row = next(_reader([text], separator))
-            if len(row) >= named and not "".join(row[len(header) :]).strip():
-                return len(row)
+        if number not in dialect.skip_lines and re.search(r"(^|\W)\d", text):
+            with contextlib.suppress(csv.Error):
+                row = next(_reader([text], separator))
+                if len(row) >= named and not "".join(row[len(header) :]).strip():
+                    return len(row)
             break
     return len(header)
-
-
-def _split_regular(chunk: str, line: int, layout: Layout) -> tuple[pl.DataFrame, Indices, int] | None:
-    """The cells, each row's line and the last line read; None unless each line is one whole row."""
-    data = chunk.rstrip("\n").encode()
-    rows = data.count(b"\n") + 1
-    spare = data.count(layout.separator.encode()) - rows * (layout.width - 1)
-    has_quotes = b'"' in data
-    if layout.separator == " " or (spare and not has_quotes):
-        return None
-    try:
-        cells = pl.read_csv(data, has_header=False, separator=layout.separator, infer_schema=False)
-    except pl.exceptions.PolarsError:
-        return None
-    quoted = sum(each.str.count_matches(layout.separator, literal=True).sum() for each in cells) if has_quotes else 0
-    if cells.shape != (rows, layout.width) or spare != quoted:
-        return None
-    blank_at_end = max(len(chunk) - len(chunk.rstrip("\n")) - 1, 0)
-    return cells, line + 1 + np.arange(rows), line + rows + blank_at_end
-
-
-def _split_irregular(chunk: str, stream: TextIO, line: int, layout: Layout) -> tuple[pl.DataFrame, Indices, int]:
-    """As `_split_regular`. It reads on from `stream` to the end of a quoted cell that the chunk cuts."""
-    texts = io.StringIO(chunk).readlines()
-    reader = _reader(itertools.chain(texts, iter(stream.readline, "")), layout.separator, strict=True)
-    rows, lines, skip = [], [], set(layout.skip)
-    while reader.line_num < len(texts):
-        number = line + reader.line_num + 1
-        try:
-            row = next(reader)
-        except csv.Error as error:
-            text = texts[number - line - 1]
-            if number < line + reader.line_num or text.count('"') % 2:
-                raise JobError(
-                    f"{layout.where}, line {number}: a quoted cell is not closed properly ({error}). "
-                    'Close it, and write a quote inside a quoted cell as "".'
-                ) from None
-            row = next(_reader([text], layout.separator))  # its quotes pair up, as in: "Big" pump
-        if len(row) == layout.width:
-            rows.append(row)
-            lines.append(number)
-        elif "".join(row).strip() and number not in skip:
-            raise JobError(
-                f"{layout.where}, line {number} has {len(row)} cells where the table has {layout.width}. Correct it, "
-                f"quote cells that hold {layout.separator!r}, or leave it out with skip_lines = [{number}] in [data]."
-            )
-    schema = dict.fromkeys(map(str, range(layout.width)), pl.String)
-    return pl.DataFrame(rows, schema, orient="row"), np.array(lines, dtype=np.intp), line + reader.line_num

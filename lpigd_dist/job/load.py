@@ -1,6 +1,7 @@
 """A job's tables, from its file and from options, validated but not yet joined to rows."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -35,7 +36,16 @@ STRAYS = ("tolerance", "max_calls", "seed", "workers", "cpus", "gpus", "timeout"
 LAUNCH_KEYS = ("out", "callback", "start", "fresh", "progress")  # options of a fit that no table has
 SIMULATOR_KEYS = ("outputs", "sigma", "absolute_sigma", "transform", "along")
 # Options that leave the job file true to what one call is, so that `predict` can rely on the file.
-SAME_ORACLE = {"file", "sigma", "absolute_sigma", "transform", "missing", "timeout", "skip_lines", "sheet"}
+SAME_ORACLE = {
+    *("file", "header", "skip_lines", "sheet", "hidden_rows", "where", "missing", "missing_values", "dates"),
+    *("sigma", "absolute_sigma", "transform", "timeout"),
+}
+LONGEST_JOB = 10_000_000  # characters; a list of 100,000 categories takes a fifth of it
+DEEPEST = 100  # levels of tables and lists
+# tomllib's memory grows with the square of the number of a key's parts.
+LONG_KEY = re.compile(
+    r"""(?:^|[{,\[])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.)""" + f"{{{DEEPEST}}}", re.M
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,11 @@ class Tables:
         """Refuse keys that mean nothing to this kind of oracle."""
         if kind == "simulator" and not self.data.outputs:
             raise JobError("[data] outputs is missing. Name the measured columns, in the simulator's order.")
+        if self.method.loss in ("poisson", "bernoulli") and set(self.data.transform) - {"none"}:
+            raise JobError(
+                f'[data] transform does not go with loss = "{self.method.loss}", which already sets the noise of the '
+                'measurements as they are. Remove transform, or use loss = "squared".'
+            )
         if kind == "gradient":
             given = [f"[data] {key}" for key in SIMULATOR_KEYS if getattr(self.data, key)]
             given += ["[method] loss"] if self.method.loss != "squared" else []
@@ -83,11 +98,15 @@ class Tables:
 def read_source(path: str | os.PathLike[str]) -> Source:
     file = Path(path, "job.toml") if Path(path).is_dir() else Path(path)
     try:
-        return Source(Path(os.path.normpath(file.absolute())), file.read_text(encoding="utf-8-sig"))
+        with file.open(encoding="utf-8-sig") as stream:
+            text = stream.read(LONGEST_JOB + 1)
     except OSError as error:
         raise JobError(f"Cannot read the job file {file}: {error.strerror}. `lpigd init DIR` writes one.") from None
     except UnicodeError:
         raise JobError(f"{file} is not UTF-8 text, so it is no job file. Give a .toml file, saved as UTF-8.") from None
+    if len(text) > LONGEST_JOB:
+        raise JobError(f"{file} has over {LONGEST_JOB:,} characters, the limit for a job file. Is it the data file?")
+    return Source(Path(os.path.normpath(file.absolute())), text)
 
 
 def job_name(path: Path) -> str:
@@ -96,10 +115,7 @@ def job_name(path: Path) -> str:
 
 def parse(source: Source, options: Mapping[str, Any]) -> Tables:
     """A job file, with `options` in place of its keys."""
-    try:
-        written = tomllib.loads(source.text)
-    except tomllib.TOMLDecodeError as error:
-        raise JobError(f"{source.path} is not valid TOML: {error}. Correct that line.") from None
+    written = _read_toml(source)
     given = [key for key, value in options.items() if value is not None]
     try:
         _refuse_strays(written.get("parameters"))
@@ -108,6 +124,25 @@ def parse(source: Source, options: Mapping[str, Any]) -> Tables:
         raise JobError(f"{source.path}{f' (with {listing(given)} given)' if given else ''}: {error}") from None
     changed = {key for key in given if TABLE_OF[key] in ("data", "oracle")}
     return replace(tables, source=source if changed <= SAME_ORACLE else None)
+
+
+def _read_toml(source: Source) -> dict[str, Any]:
+    too_deep = JobError(f"{source.path} nests its tables or lists over {DEEPEST} deep, which no key needs. Correct it.")
+    if LONG_KEY.search(source.text):
+        raise too_deep
+    try:
+        written = tomllib.loads(source.text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise JobError(f"{source.path} is not valid TOML: {str(error)[:300]}. Correct that line.") from None
+    level: list[Any] = [written]
+    for _ in range(DEEPEST):
+        nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [value for values in nested for value in values]
+    if level:
+        raise too_deep
+    return written
 
 
 def _refuse_strays(parameters: object) -> None:

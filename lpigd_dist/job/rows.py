@@ -1,67 +1,33 @@
 """From converted columns to the solver's arrays: what is missing, and what the method cannot take."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import polars as pl
-from numpy.typing import NDArray
 
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
-from lpigd_dist.job.cells import Origin, convert
-from lpigd_dist.job.files import read_blocks, read_parquet, reader_for
-from lpigd_dist.job.header import Block, Wanted
+from lpigd_dist.job.block import Mask
+from lpigd_dist.job.cells import Rows, convert
+from lpigd_dist.job.codes import find_code
+from lpigd_dist.job.column import Origin
+from lpigd_dist.job.files import read_block, read_parquet, reader_for
+from lpigd_dist.job.header import wanted_by
+from lpigd_dist.job.margins import without_margins
 from lpigd_dist.job.schema import DataTable
+from lpigd_dist.job.summaries import refuse_summaries
 from lpigd_dist.solver.problem import Parameter, Problem
 
-Mask = NDArray[np.bool_]
 
-ROWS_FOR_TOTAL = 8  # in fewer rows, such as 0, 1, 2, 3, the last is too often the others' sum by chance
-TOTAL_ROUNDING = 1e-6  # a spreadsheet's sum is printed about this well
-
-
-@dataclass(frozen=True)
-class Rows:
-    """The job's columns in the rows that are kept."""
-
-    block: Block
-    origin: Origin
-    warnings: tuple[str, ...] = ()
-
-    def array(self, names: tuple[str, ...]) -> Array:
-        """(n, len(names)), NaN where a cell is empty."""
-        array = np.empty((len(self.block.lines), len(names)))
-        for index, name in enumerate(names):
-            array[:, index] = self.block.cells[name].to_numpy() if name in self.block.cells else np.nan
-        return array
-
-    def refuse(self, bad: Mask, values: Array, name: str, reason: str) -> None:
-        if bad.any():
-            row = bad.argmax()
-            raise JobError(f"{self.origin.at(self.block.lines[row], name)}: {values[row]:g} {reason}")
-
-
-def read_file(path: Path, data: DataTable, wanted: Wanted) -> Rows:
-    origin = Origin(str(path), "row" if reader_for(path) is read_parquet else "line")
-    rows = Rows(convert(read_blocks(path, wanted, data), data, origin), origin)
-    if origin.unit == "line":
-        _refuse_sums(rows, data)
+def read_file(path: Path, data: DataTable, fitting: bool = True) -> Rows:
+    """Unless it is for `fitting`, a file needs no outputs."""
+    wanted = wanted_by(data, fitting)
+    if reader_for(path) is read_parquet:
+        return convert(read_block(path, wanted, data), data, Origin(str(path)), fitting)
+    origin = Origin(str(path), "line")
+    rows = convert(without_margins(read_block(path, wanted, data), data, origin.name), data, origin, fitting)
+    if fitting or any(name in rows.block.cells for name in data.outputs):
+        refuse_summaries(rows.block, data, origin.name)
     return rows
-
-
-def _refuse_sums(rows: Rows, data: DataTable) -> None:
-    names = [name for name in (*data.inputs, *data.outputs) if name in rows.block.cells]
-    columns = [rows.block.cells[name] for name in names if name not in data.categories]
-    if len(rows.block.lines) < ROWS_FOR_TOTAL or len(columns) < 2:
-        return
-    line = rows.block.lines[-1]
-    for word, summary in (("sums", pl.Series.sum), ("means", pl.Series.mean)):
-        if all(cells[-1] and abs((summary(cells[:-1]) or 0) / cells[-1] - 1) < TOTAL_ROUNDING for cells in columns):
-            raise JobError(
-                f"{rows.origin.name}, line {line} holds the {word} of the lines above, so it is no measurement. "
-                f"Leave it out with skip_lines = [{line}] in [data]; if it is one, move it up."
-            )
 
 
 def without_missing(rows: Rows, data: DataTable, needs_outputs: bool = True) -> Rows:
@@ -86,8 +52,7 @@ def without_missing(rows: Rows, data: DataTable, needs_outputs: bool = True) -> 
     if count == len(lines):
         raise JobError(f"Every row has an empty cell, the first at {place}. Check the job's columns.")
     warning = f"Dropped {count:,} of {len(lines):,} rows for an empty cell, the first at {place}."
-    kept = {name: column.filter(~spoilt) for name, column in cells.items()}
-    return Rows(Block(kept, lines[~spoilt]), origin, (*rows.warnings, warning))
+    return rows.filter(~spoilt, warning)
 
 
 def _spoiling_gaps(empty: dict[str, Mask], data: DataTable, needs_outputs: bool) -> dict[str, Mask]:
@@ -121,7 +86,36 @@ def make_problem(rows: Rows, data: DataTable, parameters: tuple[Parameter, ...])
         group=group,
         along=rows.array(data.trajectory) if data.along else None,
         row_numbers=rows.block.lines,
+        censored=_censored(rows, data),
     )
+
+
+def _censored(rows: Rows, data: DataTable) -> Array | None:
+    if not any((sides != 0).any() for sides in rows.censored.values()):
+        return None
+    censored = np.zeros((len(rows.block.lines), len(data.outputs)))
+    for name, sides in rows.censored.items():
+        censored[:, data.outputs.index(name)] = sides.to_numpy()
+    return censored
+
+
+def check_codes(rows: Rows, data: DataTable, loss: str, fitting: bool) -> tuple[str, ...]:
+    """Refuse a usual code for no value. Where it does little harm, or the job lists its codes, only warn."""
+    warnings = []
+    for name in data.numeric_columns if data.missing_values != () else ():
+        if name in rows.block.cells and name not in data.dates:
+            values = rows.block.cells[name].to_numpy()
+            if found := find_code(values):
+                row, low, high = found
+                message = (
+                    f"{rows.origin.at(rows.block.lines[row], name)}: {values[row]:.7g} is a usual code for no value, "
+                    f"and the other values lie between {low:g} and {high:g}. If it is one, list it in [data]: "
+                    f"missing_values = [{values[row]:.7g}]."
+                )
+                if fitting and data.missing_values is None and not (loss == "huber" and name in data.outputs):
+                    raise JobError(f"{message} If it is a measurement, set missing_values = [].")
+                warnings.append(message)
+    return tuple(warnings)
 
 
 def _sigma(rows: Rows, data: DataTable, y: Array) -> Array:
@@ -140,11 +134,20 @@ def check_outputs(rows: Rows, problem: Problem, loss: str) -> tuple[str, ...]:
     """Refuse measurements that the transform or the loss cannot take. Returns a warning for each output with gaps."""
     if problem.y is None:
         return ()
+    if problem.censored is not None and ((problem.censored != 0) | np.isnan(problem.y)).all():
+        raise JobError(f"{rows.origin.name}: every measurement is censored. A fit needs some that are plain numbers.")
     warnings = []
     for index, name in enumerate(problem.outputs):
         y = problem.y[:, index]
         if problem.transform and problem.transform[index] == "log":
             rows.refuse(y <= 0, y, name, 'has no logarithm. Remove the row, or set this output\'s transform to "none".')
+        if problem.transform and problem.transform[index] == "sqrt":
+            rows.refuse(
+                y < 0, y, name, 'has no square root. Remove the row, or set this output\'s transform to "none".'
+            )
+        if problem.censored is not None and loss != "squared":
+            reason = f'is the limit of a censored measurement, which loss = "{loss}" cannot fit. Use loss = "squared".'
+            rows.refuse(problem.censored[:, index] != 0, y, name, reason)
         if loss == "poisson":
             rows.refuse(
                 y < 0, y, name, 'is negative, but loss = "poisson" fits counts. Correct it, or change the loss.'

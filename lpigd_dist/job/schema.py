@@ -1,5 +1,6 @@
 """The keys of a job's tables, but for [oracle], which the oracles define."""
 
+import datetime
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -7,14 +8,26 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
+import polars as pl
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from lpigd_dist.errors import JobError
-from lpigd_dist.job.validation import validate
+from lpigd_dist.job.validation import shown, validate
 from lpigd_dist.solver.problem import Method, Parameter, Prior
 from lpigd_dist.workers.protocol import RunSettings
 
 Item = TypeVar("Item")
+
+SECONDS_IN = {
+    "milliseconds": 0.001,
+    "seconds": 1,
+    "minutes": 60,
+    "hours": 3600,
+    "days": 86_400,
+    "weeks": 7 * 86_400,
+    "years": 365.25 * 86_400,
+}
+LONGEST_CONDITION = 2000  # characters; polars overflows its stack on a far longer chain of operators
 
 
 def _not_a_flag(value: object) -> object:
@@ -37,8 +50,42 @@ def _sigma(value: Any) -> float | str:
     if isinstance(value, str):
         return value
     if isinstance(value, bool) or not isinstance(value, int | float | np.number) or not 0 < value < math.inf:
-        raise ValueError(f"{value!r} cannot be a sigma. Give a positive number or a column's name")
+        raise ValueError(f"{shown(value)} cannot be a sigma. Give a positive number or a column's name")
     return float(value)
+
+
+def _code(value: Any) -> float | str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool) or not isinstance(value, int | float | np.number):
+        raise ValueError(f"{shown(value)} cannot be a code for no value. Give a number or text")
+    return float(value) if math.isfinite(value) else str(value)  # a result stores it, and JSON has no infinity
+
+
+def _unit(name: str) -> str:
+    unit = name.lower().removesuffix("s") + "s"
+    if unit not in SECONDS_IN:
+        raise ValueError(f"{shown(name)} is no unit of time. Give one of {', '.join(SECONDS_IN)}")
+    return unit
+
+
+def _unit_alone(value: object) -> object:
+    return {"unit": value} if isinstance(value, str) else value
+
+
+def _moment_as_text(value: object) -> object:
+    return str(value) if isinstance(value, datetime.date | datetime.time | np.datetime64) else value
+
+
+def _condition(text: str) -> str:
+    if len(text) > LONGEST_CONDITION:
+        raise ValueError(f"it is longer than {LONGEST_CONDITION:,} characters. Mark the rows in a column instead")
+    try:
+        pl.sql_expr(text)
+    except pl.exceptions.PolarsError as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"{reason}. Give a SQL condition, such as dose = 0 AND flag <> 'bad'") from None
+    return text
 
 
 def _encoding(name: str) -> str:
@@ -78,10 +125,21 @@ class Dialect(Table):
     """How a data file is written."""
 
     separator: Annotated[str, Field(pattern=r"^[\t !#-~]$")] | None = None
-    decimal: Literal[".", ","] = "."
-    encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
+    decimal: Literal[".", ","] | None = None
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    header: OneOrMore[str] = ()
     skip_lines: OneOrMore[Count] = ()
     sheet: Name | None = None
+    hidden_rows: Literal["error", "keep", "drop"] = "error"
+
+
+class DateTable(Table):
+    """How a column of dates or clock times becomes numbers."""
+
+    unit: Annotated[str, AfterValidator(_unit)]
+    since: Annotated[str, BeforeValidator(_moment_as_text)] | None = None
+    format: Name | None = None
+    day_first: bool | None = None  # it counts only where no cell tells
 
 
 class DataTable(Dialect):
@@ -90,8 +148,11 @@ class DataTable(Dialect):
     outputs: OneOrMore[Name] = ()
     sigma: OneOrMore[Annotated[float | str, PlainValidator(_sigma)]] = ()
     absolute_sigma: bool = False
-    transform: OneOrMore[Literal["none", "log"]] = ()
+    transform: OneOrMore[Literal["none", "log", "sqrt"]] = ()
     missing: Literal["error", "drop"] = "error"
+    missing_values: OneOrMore[Annotated[Any, AfterValidator(_code)]] | None = None
+    where: Annotated[str, AfterValidator(_condition)] | None = None
+    dates: dict[Name, Annotated[DateTable, BeforeValidator(_unit_alone)]] = {}
     categories: dict[Name, Annotated[tuple[Label, ...], Field(min_length=1)]] = {}
     group: Name | None = None
     along: Name | None = None
@@ -107,15 +168,26 @@ class DataTable(Dialect):
         return tuple(sigma for sigma in self.sigma if isinstance(sigma, str))
 
     @property
+    def numeric_columns(self) -> tuple[str, ...]:
+        """The columns that hold numbers, or dates that become numbers."""
+        names = (*self.inputs, *self.trajectory, *self.outputs, *self.sigma_columns)
+        return tuple(name for name in dict.fromkeys(names) if name not in self.categories)
+
+    @property
+    def where_columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(pl.sql_expr(self.where).meta.root_names())) if self.where else ()
+
+    @property
     def columns(self) -> tuple[str, ...]:
-        """Every column that the job reads, once each."""
+        """Every column that the job fits with, once each."""
         group = (self.group,) if self.group else ()
         return tuple(dict.fromkeys((*self.inputs, *self.trajectory, *self.outputs, *self.sigma_columns, *group)))
 
     @property
     def oracle_columns(self) -> dict[str, Any]:
         """The keys that say how rows become calls. A result keeps them, so that `predict` reads new rows alike."""
-        keys = {"inputs", "outputs", "categories", *(("along", "signals", "group") if self.along else ())}
+        keys = {"inputs", "outputs", "categories", "dates", "missing_values"}
+        keys |= {"along", "signals", "group"} if self.along else set()
         return self.model_dump(mode="json", include=keys, exclude_defaults=True)
 
     @model_validator(mode="after")
@@ -136,6 +208,9 @@ class DataTable(Dialect):
                 raise ValueError(f"categories names {name!r}, which is not an input. Add it to inputs")
             if twice := _repeated(labels):
                 raise ValueError(f"categories lists {twice!r} twice for {name!r}. List it once")
+        for name in self.dates:
+            if name in self.categories or name not in (*self.numeric_columns, *self.where_columns):
+                raise ValueError(f"dates names {name!r}, which is no column of numbers in this job. Add it to inputs")
         return self
 
 

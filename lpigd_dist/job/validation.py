@@ -1,6 +1,7 @@
 """pydantic's complaints, as a JobError that says what is wrong, where, and what to do."""
 
 import difflib
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, get_args
 
@@ -12,26 +13,36 @@ from lpigd_dist.errors import JobError
 Model = TypeVar("Model", bound=BaseModel)
 
 SHOWN = 30  # more names than this in one message bury the point
+LONGEST = 80  # characters of one value in a message
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = LONGEST
+_SHORT.maxlevel = 2
+
+
+def shown(value: object) -> str:
+    """A value as messages quote it, however long or deeply nested it is."""
+    return _SHORT.repr(value)
 
 
 def validate(model: type[Model], table: object, where: str, elsewhere: Mapping[str, str] | None = None) -> Model:
     """`elsewhere` maps keys that belong to other tables to those tables' names."""
     if not isinstance(table, Mapping):
-        raise JobError(f"{where} must be a table of keys and values, not {table!r}.")
+        raise JobError(f"{where} must be a table of keys and values, not {shown(table)}.")
     keys = list(model.model_fields)
     for key in table:
         if key not in keys:
             if elsewhere and key in elsewhere:
                 raise JobError(f"{where} has no key {key!r}. Move it to [{elsewhere[key]}].")
-            raise JobError(f"{where} has no key {key!r}. {suggestion(key, keys, 'Its keys are')}")
+            raise JobError(f"{where} has no key {shown(key)}. {suggestion(key, keys, 'Its keys are')}")
     try:
         return model.model_validate(table)
     except ValidationError as error:
-        raise JobError("\n".join(_explain(detail, where, model) for detail in error.errors())) from None
+        raise JobError("\n".join(_explain(detail, where, model) for detail in error.errors()[:SHOWN])) from None
 
 
 def nearest(name: object, known: Iterable[str]) -> str | None:
-    found = difflib.get_close_matches(str(name).lower(), known, n=1)
+    found = difflib.get_close_matches(str(name)[:LONGEST].lower(), known, n=1)
     return f"Did you mean {found[0]!r}?" if found else None
 
 
@@ -44,7 +55,7 @@ def suggestion(name: object, known: Iterable[str], otherwise: str) -> str:
 def listing(names: Iterable[Any]) -> str:
     names = list(names)
     rest = f" and {len(names) - SHOWN} more" if len(names) > SHOWN else ""
-    return ", ".join(map(repr, names[:SHOWN])) + rest
+    return ", ".join(map(shown, names[:SHOWN])) + rest
 
 
 def _inner_keys(annotation: object) -> list[str]:
@@ -67,4 +78,4 @@ def _explain(detail: ErrorDetails, where: str, model: type[BaseModel]) -> str:
     wanted = detail["msg"].replace("Input should", "it should").replace("valid tuple", "list")
     if detail["type"] in ("model_type", "dict_type"):
         wanted = "it should be a table of keys and values"
-    return f"{place} is {detail['input']!r}, but {wanted[0].lower()}{wanted[1:]}."
+    return f"{place} is {shown(detail['input'])}, but {wanted[0].lower()}{wanted[1:]}."

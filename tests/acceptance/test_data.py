@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import lpigd_dist as lpigd
 from tests.acceptance.reference import (
     TRUTH,
     Recorder,
@@ -157,3 +158,15 @@ def test_trajectories_with_their_own_signals_are_each_run():
     result = fit(battery, frame, y, along="time", signals=["current"], group="test")
     assert_agrees(result, on_all_rows(lambda theta: every_run(theta) - y))
     assert np.ravel(result.fitted) == pytest.approx(every_run(result.theta), abs=2e-3)
+
+
+def test_complex_measurements_are_fitted_in_both_parts():
+    def response(x, theta):
+        return decay(x, theta) + 1j * theta[1] * np.sin(x[..., 0] + x[..., 1])
+
+    rng, x = inputs()
+    y = response(x, TRUTH) + 0.05 * rng.normal(size=(len(x), 2)) @ [1, 1j]
+    result = fit(response, x, y, sigma=0.05)
+    assert_agrees(result, on_all_rows(lambda theta: (response(x, theta) - y).view(float)))
+    found = lpigd.predict(result, x[:5], y[:5], simulate=response, on="inline", accuracy=0)
+    assert found.residuals @ [1, 1j] == pytest.approx(y[:5] - response(x[:5], result.theta))

@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pint
 import polars as pl
 import pytest
 from numpy.testing import assert_array_equal
@@ -85,6 +86,34 @@ def test_every_spelling_of_a_gap_is_one(y):
     assert job_of(y=y, missing="drop").problem.y.ravel().tolist() == [2, 7]
 
 
+Z = np.array([1 + 2j, 3 - 4j, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [(Y, Z), (Y, Z.tolist()), ({"x": Y, "y": Z}, "y"), (frame := pd.DataFrame({"x": Y, "y": Z}), frame["y"])],
+)
+def test_a_complex_output_becomes_its_two_parts(x, y):
+    problem = job_of(x, y, missing="drop").problem
+    assert (problem.inputs, problem.outputs, problem.y.tolist()) == (("x",), ("y_real", "y_imag"), [[1, 2], [3, -4]])
+
+
+def test_both_parts_of_a_complex_output_have_its_sigma():
+    problem = job_of(y=X + 1j, sigma=[2, Y]).problem
+    assert (problem.y[0].tolist(), problem.sigma[2].tolist()) == ([1, 1, 5, 1], [2, 2, 7, 7])
+
+
+def test_numbers_among_text_keep_their_value():
+    assert job_of(y=pd.Series([1.125, "2,5", 3])).problem.y.ravel().tolist() == [1.125, 2.5, 3]
+
+
+def test_a_unit_is_not_dropped():
+    volts = pint.Quantity(Y, "mV")
+    for change in ({"y": volts}, {"y": list(volts)}, {"x": {"t": volts}}, {"sigma": volts[0]}):
+        with pytest.raises(JobError, match="has the unit millivolt"):
+            job_of(**change)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -94,6 +123,8 @@ def test_every_spelling_of_a_gap_is_one(y):
         ({"x": np.zeros((3, 2, 2))}, "shape"),
         ({"x": [[1], [1, 2], [3]]}, "differ in length"),
         ({"x": X * 1j}, "complex"),
+        ({"y": Y + 1j, "transform": "log"}, "does not apply to complex"),
+        ({"y": {"a": Y + 1j, "b": Y}}, "'a' is complex, but 'b' is not"),
         ({"x": [], "y": []}, "no rows"),
         ({"x": "data.csv"}, "Read the file"),
         ({"x": [1, np.inf, 2]}, "row 1, column 'x': inf is not a finite number"),

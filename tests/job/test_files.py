@@ -1,12 +1,9 @@
 import gzip
 import os
 import sys
-from datetime import date
 
-import numpy as np
 import polars as pl
 import pytest
-import xlsxwriter
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,12 +12,9 @@ from lpigd_dist.api import load
 from lpigd_dist.job import delimited
 from lpigd_dist.job.header import Wanted
 from lpigd_dist.job.schema import Dialect
+from tests.job.tables import rows_of, write_workbook
 
 CLEAN = "x,y\n1,2\n3,4.5\n"
-
-
-def rows_of(job):
-    return np.hstack([job.problem.x, job.problem.y]).tolist()
 
 
 @pytest.mark.parametrize(
@@ -49,6 +43,16 @@ def rows_of(job):
         ("n,n,X,x,y\n,,9,1,2\n,,9,3,4.5\n", "", [2, 3]),
         ("x,y,note\n1,2,café\n3,4.5,\n".encode("cp1252"), "", [2, 3]),
         (CLEAN.encode("utf-16"), 'encoding = "utf-16"', [2, 3]),
+        ("x\ty\r\n1\t2\r\n3\t4,5\r\n".encode("utf-16"), "", [2, 3]),
+        (CLEAN.encode("utf-16-be"), "", [2, 3]),
+        ("x,y\n1/s,m2\n,Avg\n1,2\n3,4.5\n", "", [4, 5]),
+        ("x,y\n1,2\n3,4.5\n\nSource: survey, 2021 edition, table 4\n1) provisional\n", "", [2, 3]),
+        ("id,x,y\na,1,2\nb,3,4.5\nchecked twice,,\n", "", [2, 3]),
+        pytest.param(f'x,y,note\n1,2,"{"word " * 100_000}"\n\n3,4.5,\n', "", [2, 4], id="long note"),
+        ("1,2\n3,4.5\n", 'header = ["x", "y"]', [1, 2]),
+        ("\ufeff2;a;1\n4,5;b;3\n", 'header = ["y", "", "x"]', [1, 2]),
+        ("# run 7\n 1  2\n 3 4.5\n", 'header = ["x", "y"]', [2, 3]),
+        ("y,x\n2,1\n4.5,3\n", 'header = ["x", "y"]', [2, 3]),
     ],
 )
 def test_text_as_people_save_it_gives_the_clean_rows_and_their_lines(load_job, table, keys, lines):
@@ -66,33 +70,27 @@ def test_text_as_people_save_it_gives_the_clean_rows_and_their_lines(load_job, t
         ("x,yy\n1,2\n", "", "no column 'y'. Did you mean 'yy'"),
         ("a,b\n1,2\n", "", "Its columns are 'a', 'b'"),
         ("x,y,y\n1,2,3\n", "", "columns 2, 3 are all called 'y'"),
-        ("x;y\n1;2\n3;4,5\n", "", "line 3, column 'y': '4,5' is not a number.*decimal = \",\""),
-        ("x;y\n1.200;2\n3;4,5\n", 'decimal = ","', "line 2, column 'x': '1.200'.*thousands"),
-        ("x;y\n980;2\n1.200;4\n", "", "line 3, column 'x': the point in '1.200' may mark thousands"),
-        ("x;y;z\n1.100;2;0,5\n1.200;4;1\n", "", "may mark thousands"),
         ("x,y\n1,2\n3,4,5\n", "", "line 3 has 3 cells where the table has 2"),
         ("x,y,z\n1,2,3\n3,4\n5,6,7,8\n", "", "line 3 has 2 cells"),
         ("x,y\n0,1,2\n1,3,4\n", "", "line 2 has 3 cells"),
         ('x,y,z\n1,2,"open\n3,4,a\n', "", "line 2: a quoted cell is not closed"),
         ("title\n\nx,y\n1,2\n\n3,#DIV/0!\n", "", "line 6, column 'y': '#DIV/0!' is not a number"),
-        ("x,y\nmm,kg\n1,2\n", "", r"line 2, column 'x'.*skip_lines = \[2\]"),
+        ("1,2\n3,4\n", "", "no line of names.*header ="),
+        ("1,2,3\n4,5,6\n", 'header = ["x", "y"]', "header has 2 names"),
+        ("x,y\n1,2\n3\n", "", "line 3 has 1 cells"),
+        ("x,y\n1,2\n3;4\n", "", "line 3 has 1 cells"),
+        ("x,y\n1,2\npaused,\n3,4\n", "", r"line 3, column 'x'.*skip_lines = \[3\]"),
+        ("x,y\n1,2\n3 m,4 kg\n", "", "line 3, column 'x': '3 m' is not a number"),
+        ("x,y\n1,2\n3,4O\n", "", "line 3, column 'y'"),
         ("x,y\nred,1\nblue,2\n", "", "categories"),
         ("x,y\n1,2\n1e999,4\n", "", "line 3, column 'x'.*not a finite number"),
         ("id,x,y\na,1,2\nb,3,4\nTotal,4,6\n", "", r"'Total'.*skip_lines = \[4\]"),
         ("x,y\n" + "1,2\n" * 9 + "9,18\n", "", r"sums.*skip_lines = \[11\]"),
-        (CLEAN.encode("utf-16"), "", 'encoding = "utf-16"'),
     ],
 )
 def test_what_cannot_be_read_for_certain_is_refused_with_its_cause(load_job, table, keys, message):
     with pytest.raises(JobError, match=message):
         load_job(table, keys=keys)
-
-
-def test_a_single_column_with_decimal_commas_is_not_split(load_job):
-    job = {"table": "x\n1,5\n2,5\n", "data": 'inputs = ["x"]', "oracle": 'gradient = "model.py:f"'}
-    assert load_job(**job, keys='decimal = ","').problem.x.tolist() == [[1.5], [2.5]]
-    with pytest.raises(JobError, match="decimal"):
-        load_job(**job)
 
 
 NOTES = ["", "ok", '"a,b"', '"a\n\nb"', '5" pipe', '"say ""hi"""', '"7,8,9\n1,2,3"', '"Big" pump']
@@ -111,8 +109,22 @@ def test_rows_and_lines_do_not_depend_on_where_chunks_end(tmp_path_factory, note
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(delimited, "CHUNK", chunk)
         patch.setattr(delimited, "TITLE_LINES", 2)
-        blocks = list(delimited.read_delimited(path, Wanted(("x", "y")), Dialect()))
-    assert [row for block in blocks for row in zip(block.cells["x"], block.lines, strict=True)] == expected
+        block = delimited.read_delimited(path, Wanted(("x", "y")), Dialect())
+    assert list(zip(block.cells["x"], block.lines, strict=True)) == expected
+
+
+def test_lines_left_out_as_units_or_notes_are_listed(load_job):
+    assert load_job("x,y\nmm,kg\n1,2\n3,4.5\nthe end\n").warnings[0].endswith("line 2, 5.")
+
+
+def test_a_huge_cell_is_quoted_briefly_or_refused_at_the_limit(load_job, monkeypatch):
+    table = f"x,y\n1,{'z' * 200_000}\n3,4\n"
+    with pytest.raises(JobError, match="line 2, column 'y'") as caught:
+        load_job(table)
+    assert len(str(caught.value)) < 500
+    monkeypatch.setattr(delimited, "LONGEST_CELL", 1000)
+    with pytest.raises(JobError, match="line 2: a cell has over 1,000 characters"):
+        load_job(table)
 
 
 def test_a_quoted_separator_does_not_make_up_for_a_short_line(load_job):
@@ -139,12 +151,6 @@ def test_parquet_of_any_number_type_beside_any_other_column(load_job, tmp_path):
     assert rows_of(load_job(None, file="data [1].parquet")) == [[1, 2], [3, 4.5]]
 
 
-def test_parquet_dates_are_not_taken_for_numbers(load_job, tmp_path):
-    pl.DataFrame({"x": [date(2024, 1, 2)], "y": [1.0]}).write_parquet(tmp_path / "data.parquet")
-    with pytest.raises(JobError, match="Convert it to numbers"):
-        load_job(None, file="data.parquet")
-
-
 def test_a_parquet_folder_gives_its_parts_and_partitions(load_job, tmp_path):
     for folder, y in (("x=3", 4.5), ("x=1", 2), ("_temporary", 9)):
         (tmp_path / "parts" / folder).mkdir(parents=True)
@@ -153,12 +159,16 @@ def test_a_parquet_folder_gives_its_parts_and_partitions(load_job, tmp_path):
     assert rows_of(load_job(None, file="parts")) == [[1, 2], [3, 4.5]]
 
 
-def write_workbook(path, **sheets):
-    with xlsxwriter.Workbook(path) as book:
-        for name, rows in sheets.items():
-            sheet = book.add_worksheet(name)
-            for index, row in enumerate(rows):
-                sheet.write_row(index, 1, row)
+@pytest.mark.parametrize("named", ["lake", "lake/table", "lake/table/site=1"])
+@pytest.mark.parametrize(
+    ("log", "kind"), [("_delta_log/0.json", "Delta Lake"), ("metadata/v1.metadata.json", "Iceberg")]
+)
+def test_a_table_whose_files_keep_deleted_rows_is_refused(load_job, tmp_path, named, log, kind):
+    for file in (log, "site=1/0.parquet"):
+        (tmp_path / "lake/table" / file).parent.mkdir(parents=True)
+        pl.DataFrame({"x": [1], "y": [2]}).write_parquet(tmp_path / "lake/table" / file)
+    with pytest.raises(JobError, match=f"{kind}.*deleted rows"):
+        load_job(None, file=named)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
@@ -184,13 +194,6 @@ def test_a_workbook_keeps_every_digit_and_its_row_numbers(load_job, tmp_path):
     assert job.problem.row_numbers.tolist() == [4, 6]
 
 
-def test_a_workbook_with_numbers_and_decimal_commas_in_text(load_job, tmp_path):
-    write_workbook(tmp_path / "data.xlsx", run=[["x", "y"], [1.5, "2,5"]])
-    assert rows_of(load_job(None, file="data.xlsx", keys='decimal = ","')) == [[1.5, 2.5]]
-    with pytest.raises(JobError, match="line 2, column 'y'"):
-        load_job(None, file="data.xlsx")
-
-
 def test_two_sheets_with_the_columns_need_a_choice(load_job, tmp_path):
     write_workbook(tmp_path / "data.xlsx", first=[["x", "y"], [1, 2]], second=[["x", "y"], [3, 4]])
     assert rows_of(load_job(None, file="data.xlsx", keys='sheet = "second"')) == [[3, 4]]
@@ -198,12 +201,6 @@ def test_two_sheets_with_the_columns_need_a_choice(load_job, tmp_path):
         load_job(None, file="data.xlsx")
     with pytest.raises(JobError, match="Did you mean 'second'"):
         load_job(None, file="data.xlsx", keys='sheet = "secnd"')
-
-
-def test_a_workbooks_text_cell_with_a_thousands_point_is_not_taken_for_a_decimal(load_job, tmp_path):
-    write_workbook(tmp_path / "data.xlsx", run=[["x", "y"], [0, 1.2], [2, "1.200"]])
-    with pytest.raises(JobError, match=r"line 3, column 'y': '1\.200' is not a number"):
-        load_job(None, file="data.xlsx", keys='decimal = ","')
 
 
 @pytest.mark.parametrize("file", ["data.csv", "data.parquet", "data.xlsx"])
