@@ -9,9 +9,8 @@ from typing import IO
 from xml.etree import ElementTree
 from xml.parsers import expat
 
-import xlrd
-
 TRUE = ("1", "true")
+XLS_START = b"\xd0\xcf\x11\xe0"
 
 
 @dataclass
@@ -28,7 +27,7 @@ class Markup:
 
 def read_markup(content: bytes, sheet: str | None) -> dict[str, Markup]:
     """By the sheets' names. `sheet` is the only one needed, if it is given."""
-    if content.startswith(xlrd.compdoc.SIGNATURE):
+    if content.startswith(XLS_START):
         return _of_xls(content)
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         if "content.xml" in archive.namelist():
@@ -42,7 +41,12 @@ def column_letters(index: int) -> str:
 
 def _of_xls(content: bytes) -> dict[str, Markup]:
     """This format has too few rows and columns for its extent to matter."""
-    book = xlrd.open_workbook(file_contents=content, formatting_info=True, ragged_rows=True, logfile=io.StringIO())
+    import xlrd  # few jobs need it
+
+    try:
+        book = xlrd.open_workbook(file_contents=content, formatting_info=True, ragged_rows=True, logfile=io.StringIO())
+    except Exception as error:  # a damaged file makes it raise errors of many kinds
+        raise ValueError(error) from None
     return {
         sheet.name: Markup(hidden=[range(row + 1, row + 2) for row, info in sheet.rowinfo_map.items() if info.hidden])
         for sheet in book.sheets()

@@ -8,7 +8,6 @@ from xml.parsers import expat
 import fastexcel
 import numpy as np
 import polars as pl
-import xlrd
 
 from lpigd_dist.errors import JobError
 from lpigd_dist.job.block import UNUSED_CELLS, Block, blank_rows, label_positions
@@ -19,7 +18,7 @@ from lpigd_dist.job.schema import Dialect
 from lpigd_dist.job.summaries import find_labels
 from lpigd_dist.job.validation import listing, suggestion
 
-DAMAGED = (fastexcel.FastExcelError, zipfile.BadZipFile, expat.ExpatError, ElementTree.ParseError, xlrd.XLRDError)
+DAMAGED = (fastexcel.FastExcelError, zipfile.BadZipFile, expat.ExpatError, ElementTree.ParseError)
 # fastexcel holds every cell from A1 to a sheet's last row and column, at about 50 bytes each, and aborts the
 # process if it cannot. So a sheet may span this many cells, and this many more for each that holds something.
 SPAN, SPAN_PER_CELL = 10_000_000, 10
@@ -29,7 +28,7 @@ def read_workbook(path: Path, wanted: Wanted, dialect: Dialect) -> Block:
     content = path.read_bytes()  # fastexcel takes only a path in UTF-8
     try:
         markups = read_markup(content, dialect.sheet)
-    except (LookupError, ValueError, xlrd.compdoc.CompDocError) as error:
+    except (LookupError, ValueError) as error:
         raise zipfile.BadZipFile(f"it is no whole workbook ({str(error)[:200]})") from None
     too_large = {
         name: f"The sheet {name!r} of {path} reaches to {column_letters(each.columns - 1)}{each.rows}, and is nearly "
