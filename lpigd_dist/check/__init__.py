@@ -8,6 +8,7 @@ import numpy as np
 
 from lpigd_dist.backends import open_backend
 from lpigd_dist.check.forecast import Forecast, forecast
+from lpigd_dist.check.interference import check_interference
 from lpigd_dist.check.probes import Findings, Prober
 from lpigd_dist.job.job import Job
 from lpigd_dist.job.validation import listing
@@ -90,6 +91,7 @@ def check_job(job: Job) -> Checkup:
         scheduler = Scheduler(backend, signature.width, job.timeout, duplicates=False)
         rounds = Rounds(backend, scheduler, Record(), watcher=stopwatch)
         found = rounds.drive(prober.rounds())
+        check_interference(rounds, problem.parameters, prober.rows[0].x, prober.rows[0].along)
         sites = rounds.drive(shared_sites(Caller(problem, prober.space), sites, job.method.seed))
         width = rounds.width
     seconds = float(np.median(stopwatch.seconds))  # a worker's first call may compile or load

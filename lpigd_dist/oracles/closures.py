@@ -45,6 +45,8 @@ class _Digest:
         self._seen: dict[int, tuple[object, bytes]] = {}  # holds each object, so that its id is not used again
 
     def of(self, value: Any) -> bytes:
+        if isinstance(value, str | Path):
+            self.imports.add_text(str(value))
         if value is None or type(value) in (bool, int, float, complex, str):
             return hashlib.sha256(ascii(value).encode()).digest()
         if type(value) is bytes:

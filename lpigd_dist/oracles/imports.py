@@ -1,9 +1,12 @@
 """Finds the code that a Python oracle imports by reading it, so that its set-up never runs in the coordinator."""
 
 import ast
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import os
+import re
 import site
 import sys
 import sysconfig
@@ -15,6 +18,7 @@ from lpigd_dist.oracles.bundle import absolute, file_digest
 
 # Calls that import the module or run the file named by a string.
 _DYNAMIC_IMPORTS = {"import_module", "__import__", "run_module"}
+_FILE_NAME = re.compile(r"[\w./][^\x00-\x1f]{0,200}")
 
 
 class Imports:
@@ -24,6 +28,25 @@ class Imports:
         self.folders = list(folders)  # searched before sys.path
         self.files: dict[Path, str] = {}  # the user's own, with the name of each one's module
         self.packages: dict[str, str] = {}  # installed, with what identifies each one's version
+        self.names: set[str] = set()  # the strings in that code that may name a file
+
+    def add_text(self, text: str) -> None:
+        if _FILE_NAME.fullmatch(text):
+            self.names.add(os.path.normpath(text))
+
+    def named_files(self, folder: Path) -> list[Path]:
+        """The files that the strings name: beside the job or the code, or in a folder there that they also name."""
+        paths = [name for name in self.names if "/" in name or name == ".."]
+
+        def named_in(place: Path) -> list[Path]:
+            with contextlib.suppress(OSError):
+                near = self.names.intersection(entry.name for entry in place.iterdir())
+                return [absolute(place, name) for name in (*near, *paths)]
+            return []
+
+        found = {path for place in {folder, *(file.parent for file in self.files)} for path in named_in(place)}
+        found |= {path for place in filter(os.path.isdir, found) for path in named_in(place)}
+        return sorted(filter(os.path.isfile, found))
 
     def add_module(self, name: str) -> bool:
         """Follow `import name`. False if there is no such package."""
@@ -58,6 +81,8 @@ class Imports:
         except (SyntaxError, ValueError):
             return  # the worker that imports it shows the user's own traceback
         texts = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+        for text in texts:
+            self.add_text(text)
         if any(isinstance(node, ast.Attribute) and ast.unparse(node) == "sys.path" for node in nodes if _is_path(node)):
             self.folders += [folder for folder in _named(path, [".", *texts]) if folder.is_dir()]
         for script in _named(path, [text for text in texts if text.endswith((".py", ".so"))]):
@@ -79,11 +104,11 @@ class Imports:
 
 def is_own(file: str | None) -> bool:
     """Whether a file is the user's own code, not Python's, an installed package's or ours."""
-    return file is not None and Path(file).exists() and not any(map(Path(file).is_relative_to, _library_folders()))
+    return file is not None and Path(file).exists() and not any(map(Path(file).is_relative_to, library_folders()))
 
 
 @functools.cache
-def _library_folders() -> set[Path]:
+def library_folders() -> set[Path]:
     named = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     layered = [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
     return {*map(Path, named + layered), Path(__file__).parents[1]}

@@ -20,8 +20,10 @@ from lpigd_dist.errors import JobError, OracleError
 from lpigd_dist.oracles.answers import answer_blocks, answer_each
 from lpigd_dist.oracles.bundle import Bundle, absolute, fingerprint_of
 from lpigd_dist.oracles.closures import digest_of, innermost, pack
+from lpigd_dist.oracles.file_watch import FileWatch
 from lpigd_dist.oracles.imports import Imports
 from lpigd_dist.oracles.protocol import CallFailed, Evaluate, Signature
+from lpigd_dist.oracles.unlisted import WatchedReplies
 
 Function = Callable[..., Any]
 
@@ -61,6 +63,8 @@ class PythonOracle:
     roots: tuple[Path, ...]  # what sys.path needs for the user's own modules
     modules: frozenset[str]  # the top-level names of those modules
     digest: str
+    names: frozenset[str] = frozenset()  # the strings in the code that may name a file
+    named_files: tuple[Path, ...] = ()  # those that they do name, and that are not in the bundle
     formats: Mapping[str, str] = field(default_factory=dict)
 
     def fingerprint(self) -> str:
@@ -82,20 +86,29 @@ class PythonOracle:
             if named:
                 sources = {self.bundle.locate(path.parent, folder) for path in self.bundle.digests}
                 stack.enter_context(_fresh_modules(self.modules, sources))
-            with inside():
+            watch = stack.enter_context(contextlib.closing(self._watch(home, folder)))
+            with inside(), watch.watching():
                 function, release = self._set_up(folder)
-            call = functools.partial(_call, function)
+            call = watch.guarded(functools.partial(_call, function))
             answer = answer_blocks if self.vectorized else answer_each
 
             def evaluate(calls: Calls) -> Replies:
-                with inside():
-                    return answer(call, self.signature, calls)
+                with inside(), watch.watching():
+                    replies = answer(call, self.signature, calls)
+                news = watch.news()
+                return WatchedReplies(replies.values, replies.jacobians, replies.failures, news) if news else replies
 
             try:
                 yield evaluate
             finally:
                 with inside():
                     release()
+
+    def _watch(self, home: Path, shipped: Path | None) -> FileWatch:
+        listed = {self.bundle.locate(path, shipped) for path in self.bundle.digests}
+        # A callable's folder is merely the current one, with which no file is known to move.
+        root = self.bundle.locate(self.bundle.root, shipped) if isinstance(self.target, Reference) else None
+        return FileWatch(home, root, listed, self.names, list(self.named_files))
 
     def _set_up(self, shipped: Path | None) -> tuple[Function, Callable[[], None]]:
         """The function, and what undoes its set-up."""
@@ -151,7 +164,9 @@ def python_oracle(
     digest = fingerprint_of(signature, version, content, vectorized, code, data, imports.packages)
     if isinstance(target, Reference):
         roots.insert(1, folder)
-    return PythonOracle(signature, target, vectorized, folder, bundle, tuple(dict.fromkeys(roots)), modules, digest)
+    named = tuple(path for path in imports.named_files(folder) if path not in bundle.digests)
+    paths, names = tuple(dict.fromkeys(roots)), frozenset(imports.names)
+    return PythonOracle(signature, target, vectorized, folder, bundle, paths, modules, digest, names, named)
 
 
 def _reference(text: str, folder: Path, imports: Imports) -> Reference:

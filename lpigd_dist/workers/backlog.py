@@ -7,6 +7,7 @@ import numpy as np
 
 from lpigd_dist.calls import Calls, Failure, Indices, Replies
 from lpigd_dist.errors import WorkerError
+from lpigd_dist.oracles.interference import Interference, is_interference
 from lpigd_dist.workers.gather import Gather, failed_replies
 
 # Attempts before a failure lasts. A timeout is the dearest, and a wrong value the least likely to mend.
@@ -39,6 +40,7 @@ class Backlog:
         self._gather = Gather(calls, columns)
         self._failures: dict[int, list[tuple[str, str]]] = {}  # each attempt's worker and kind
         self._losses: Counter[int] = Counter()
+        self._disturbed: set[int] = set()
         self._useless = False
 
     @property
@@ -109,6 +111,12 @@ class Backlog:
         if killed and batched:
             return True, None  # any call of the batch may be the culprit
         history = self._failures.setdefault(call, [])
+        if is_interference(failure):
+            # Once may be a cache that two workers filled together. Twice, no other theta or row would do better.
+            if call in self._disturbed:
+                raise Interference(failure.message)
+            self._disturbed.add(call)
+            return True, None
         history.append((worker, failure.kind))
         left = (FLAKY_ATTEMPTS if failure.kind in self._flaky else ATTEMPTS[failure.kind]) - len(history)
         if left <= 0:

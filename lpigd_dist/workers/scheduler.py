@@ -9,6 +9,7 @@ from typing import Literal
 
 from lpigd_dist.calls import Calls, Failure, Indices, Replies
 from lpigd_dist.errors import LpigdError
+from lpigd_dist.oracles.unlisted import FileNews, WatchedReplies
 from lpigd_dist.workers.backlog import Backlog
 from lpigd_dist.workers.gather import failed_replies, take_replies, timed_out
 from lpigd_dist.workers.pace import Pace
@@ -53,6 +54,9 @@ class Observer:
 
     def starting(self, calls: int) -> None:
         """This many calls are about to start."""
+
+    def saw_files(self, news: FileNews) -> None:
+        """A Python model has used files that the job does not list. It comes before the values that rest on them."""
 
     def settled(self, indices: Indices, calls: Calls, replies: Replies) -> None:
         """The calls at these places in the round have their values or lasting failures. Each comes once."""
@@ -196,6 +200,8 @@ class Scheduler:
 
     def _land(self, backlog: Backlog, flight: _Flight, event: Finished | Died | None) -> None:
         """Use the end of a batch. Without an event, it was killed."""
+        if isinstance(event, Finished) and isinstance(event.replies, WatchedReplies):
+            self._observer.saw_files(event.replies.files)
         outcome: Outcome
         if flight.unused_since is not None:
             outcome = "unused"

@@ -60,7 +60,7 @@ def test_an_installed_packages_version_counts(tmp_path, monkeypatch):
 
     site = write(tmp_path / "site-packages", {"thermo/__init__.py": ""})
     monkeypatch.syspath_prepend(site)
-    monkeypatch.setattr(imports, "_library_folders", imports._library_folders.__wrapped__)
+    monkeypatch.setattr(imports, "library_folders", imports.library_folders.__wrapped__)
     job = write(tmp_path / "job", {"model.py": "import thermo"})
     seen = set()
     for version in ("1.0", "1.1"):

@@ -1,0 +1,114 @@
+"""Hears what a Python model does with files, through Python's audit events and, for compiled code, Linux's inotify."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import linecache
+import os
+import re
+import struct
+import sys
+import threading
+import tokenize
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+from urllib.parse import unquote, urlsplit
+
+_STARTS = {"subprocess.Popen", "os.system", "os.posix_spawn"}
+_LOCKS = {"fcntl.flock", "fcntl.lockf", "os.lockf"}
+_EVENTS = {"open", "os.rename", "os.mkdir", "sqlite3.connect", "ctypes.dlopen", *_STARTS, *_LOCKS}
+_LOCK_NAME = re.compile(r"(?i)(?<![a-z])lock")
+IN_OPEN, IN_ONESHOT = 0x20, 0x80000000  # from sys/inotify.h
+_INOTIFY_EVENT = struct.Struct("iIII")  # watch, mask, cookie, and the length of a name, which a file's watch lacks
+
+
+class Listener(Protocol):
+    """Each method comes just before the act. A path is as the model gave it."""
+
+    def reading(self, path: str) -> None: ...
+    def writing(self, path: str, appends: bool) -> None: ...
+    def renaming(self, old: str, new: str) -> None: ...
+    def starting_program(self) -> None: ...
+    def locking(self) -> None: ...
+
+
+_listeners: list[Listener] = []
+_telling = threading.local()
+
+
+@contextlib.contextmanager
+def heard_by(listener: Listener) -> Iterator[None]:
+    _install()
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+@functools.cache
+def _install() -> None:
+    sys.addaudithook(_hear)  # Python cannot remove one
+
+
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _EVENTS and _listeners and not hasattr(_telling, "now"):
+        _telling.now = True  # the listener's own acts are not the model's
+        # An exception here would be raised in the model, as for a descriptor or None in place of a path.
+        try:
+            with contextlib.suppress(OSError, TypeError, ValueError):
+                _tell(_listeners[-1], event, arguments)
+        finally:
+            del _telling.now
+
+
+def _tell(listener: Listener, event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _STARTS:
+        listener.starting_program()
+        return
+    path = "" if event in _LOCKS else os.fsdecode(arguments[0])
+    if event in _LOCKS or (_creates(event, arguments) and _LOCK_NAME.search(path.rpartition("/")[2])):
+        listener.locking()
+    elif event == "os.rename":
+        listener.renaming(path, os.fsdecode(arguments[1]))
+    elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        if not arguments[2] & os.O_EXCL or arguments[1]:  # `tempfile` picks a name that no other call has
+            listener.writing(path, bool(arguments[2] & os.O_APPEND))
+    elif event == "open" and path.endswith(".pyc"):
+        listener.reading(importlib.util.source_from_cache(path))
+    elif event == "sqlite3.connect":
+        listener.reading(unquote(urlsplit(path).path) if path.startswith("file:") else path)
+    elif event != "os.mkdir" and sys._getframe(2).f_code.co_filename not in (tokenize.__file__, linecache.__file__):
+        listener.reading(path)  # but not a line of source that a warning quotes
+
+
+def _creates(event: str, arguments: tuple[Any, ...]) -> bool:
+    return event == "os.mkdir" or (event == "open" and bool(arguments[2] & os.O_CREAT))
+
+
+class OpenedFiles:
+    """Which of some files any process has opened. Without inotify, none seems to be."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths: dict[int, str] = {}
+        self._descriptor = -1
+        if sys.platform == "linux" and (paths := list(paths)):
+            libc = ctypes.CDLL(None)
+            self._descriptor = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+            mask = ctypes.c_uint32(IN_OPEN | IN_ONESHOT)
+            self._paths = {libc.inotify_add_watch(self._descriptor, os.fsencode(path), mask): path for path in paths}
+
+    def take(self) -> list[str]:
+        """Those that have been opened since the last time. Each comes once."""
+        if self._descriptor < 0:
+            return []
+        try:
+            events = os.read(self._descriptor, 2 * _INOTIFY_EVENT.size * len(self._paths))
+        except BlockingIOError:
+            return []
+        return [self._paths[watch] for watch, mask, _, _ in _INOTIFY_EVENT.iter_unpack(events) if mask & IN_OPEN]
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
