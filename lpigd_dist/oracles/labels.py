@@ -32,14 +32,23 @@ def jacobian_by_label(result: Any, outputs: Sequence[str], parameters: Sequence[
 def _parts(result: Any, names: Sequence[str]) -> list[Any] | None:
     """The part that has each name, or None if the result goes by position."""
     for labels, part in _labels(result):
+        wholes = _complex_names(names)
         places = [_place(name, labels) for name in names]
         if None not in places and len(set(places)) == len(names):
             return [part(place) for place in places]
+        if wholes and None not in (halves := [_place(name, labels) for name in wholes]):
+            return [half for whole in map(numbers, map(part, halves)) for half in (whole.real, whole.imag)]
         in_place = len(labels) == len(names) and all(place in (None, i) for i, place in enumerate(places))
         # A column keeps the name of the one that it was computed from, so only a full set of such names counts.
         if any(place is not None for place in places) and not in_place and type(result) not in (list, tuple):
             raise _mismatch(labels, names)
     return None
+
+
+def _complex_names(names: Sequence[str]) -> list[str]:
+    """["z"] for the outputs z_real and z_imag, as which a job holds a complex measurement."""
+    wholes = [name.removesuffix("_real") for name in names[::2]]
+    return wholes if list(names) == [name + part for name in wholes for part in ("_real", "_imag")] else []
 
 
 def _labels(result: Any) -> list[tuple[list[Any], Callable[[Any], Any]]]:

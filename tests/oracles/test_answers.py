@@ -195,6 +195,8 @@ def test_a_complex_value_fills_two_outputs():
     four = signature(outputs="r i s j")
     assert values(returning(1 + 2j, TWO)) == [[1, 2]]
     assert values(returning((1 + 2j, 3.0), four)) == [[1, 2, 3, 0]]
+    named = signature(outputs="y_real y_imag z_real z_imag")
+    assert values(returning(pd.Series({"z": 3 + 4j, "y": 1 + 2j}), named)) == [[1, 2, 3, 4]]
     paired = ask(returning((1 + 2j, [3 + 5j, 4 + 6j]), TWO))
     assert (paired.values.tolist(), paired.jacobians.tolist()) == ([[1, 2]], [[[3, 4], [5, 6]]])
     assert values(returning([1 + 2j, 3 + 4j], TWO, vectorized=True), x=[[0], [1]]) == [[1, 2], [3, 4]]
