@@ -9,7 +9,7 @@ from statistics import geometric_mean, median
 
 from lpigd_dist.bench.calls import suite
 from lpigd_dist.bench.calls.case import Case, Counter, solve
-from lpigd_dist.bench.calls.generated import GENERATED, HELD_OUT, TUNING
+from lpigd_dist.bench.calls.generated import GENERATED, ONE_RUN, SETS
 from lpigd_dist.bench.calls.judge import find_optimum
 from lpigd_dist.bench.table import text_table
 from lpigd_dist.errors import LpigdError
@@ -49,7 +49,7 @@ class Rerun:
     def names(self, wanted: Sequence[str] | None) -> list[str]:
         """The wanted problems, or all. The name of a set stands for its problems."""
         jobs = list(suite.job_files(self.jobs)) if self.jobs else []
-        sets = {"tuning": list(TUNING), "held_out": list(HELD_OUT), "jobs": jobs}
+        sets = SETS | {"jobs": jobs}
         chosen = suite.choose(wanted or list(sets), [*sets, *GENERATED, *jobs], "problem")
         return list(dict.fromkeys(each for name in chosen for each in sets.get(name, [name])))
 
@@ -125,12 +125,9 @@ def table(costs: Sequence[Cost], record: Mapping[str, Cost]) -> str:
         narrow = round(median(cost.calls)), round(median(cost.rounds)), median(cost.seconds)
         figures = *narrow, cost.wide_calls, cost.wide_rounds
         lines.append(line(cost.problem, figures, ratios(cost, recorded), worst(cost, seeds), worst(recorded, seeds)))
-    sets = {
-        "tuning": [cost for cost in costs if cost.problem in TUNING],
-        "held out": [cost for cost in costs if cost.problem in HELD_OUT],
-        "jobs": [cost for cost in costs if cost.problem not in GENERATED],
-        "all": list(costs),
-    }
+    sets = {name: [cost for cost in costs if cost.problem in members] for name, members in SETS.items()}
+    sets["jobs"] = [cost for cost in costs if cost.problem not in GENERATED]
+    sets["all but one_run"] = [cost for cost in costs if cost.problem not in ONE_RUN]
     for name, members in sets.items():
         if members:
             lines.append(line(f"geometric mean, {name}", [""] * 5, mean_ratios(members, record), None, None))

@@ -1,5 +1,6 @@
 """lpigd bench calls, nist and rows."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -36,7 +37,11 @@ def calls(
     problem: Problems = None,
     method: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Only these of default, grid, scipy, subsample, kmeans, coreset, chebyshev."),
+        typer.Option(
+            metavar="NAME",
+            help="Only these of default, grid, scipy and dfols; of the shortcuts for SciPy, subsample, kmeans, "
+            "coreset, chebyshev and polynomial; and of those for DFO-LS, such as dfols+polynomial.",
+        ),
     ] = None,
     tolerance: Tolerance = 0.1,
     width: Width = 2,
@@ -47,10 +52,15 @@ def calls(
     out: Out = DEFAULT_OUT,
     as_json: Json = False,
 ) -> None:
-    """Count our calls beside those of SciPy on all rows and of the usual shortcuts, with each one's true error."""
+    """Count our calls beside SciPy's and DFO-LS's, on all rows and under shortcuts, with each one's true error."""
     from lpigd_dist.bench.calls import compare, display, judge, suite
 
     methods, outcomes = suite.choose(method, compare.METHODS, "method"), []
+    if any(name.startswith("dfols") for name in methods) and not find_spec("dfols"):
+        if method:
+            raise JobError("DFO-LS is not installed. Install lpigd-dist[dfols].")
+        typer.echo("DFO-LS is left out. To include it, install lpigd-dist[dfols].", err=True)
+        methods = [name for name in methods if not name.startswith("dfols")]
     make_folder(out)
     for draw in suite.problems(jobs, problem):
         case = draw(seed)

@@ -18,7 +18,7 @@ def record(
     problem: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="Only these, or the sets tuning, held_out and jobs; repeat it or use commas."
+            metavar="NAME", help="Only these, or the sets tuning, held_out, one_run, jobs; repeat it or use commas."
         ),
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, max=3, help="Only the first of the record's three seeds.")] = 3,

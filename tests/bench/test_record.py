@@ -45,6 +45,7 @@ def test_writing_some_problems_keeps_the_others(tmp_path):
     assert read_record(file) == {"a": newer, "b": other}
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_reruns_ratio_to_the_record(tmp_path):
     options = ["--problem", "at_bound", "--seeds", "1", "--no-wide", "--out", tmp_path, "--cache", tmp_path / "optima"]
     done = subprocess.run(
@@ -53,5 +54,5 @@ def test_the_command_prints_a_reruns_ratio_to_the_record(tmp_path):
     assert done.returncode == 0, done.stderr
     (cost,) = json.loads((tmp_path / "record.json").read_text())["results"]
     ratio = cost["calls"][0] / read_record()["at_bound"].calls[0]
-    assert done.stdout.splitlines()[-1].split()[:4] == ["geometric", "mean,", "all", f"{ratio:.3g}"]
+    assert done.stdout.splitlines()[-1].split()[:6] == ["geometric", "mean,", "all", "but", "one_run", f"{ratio:.3g}"]
     assert cost["errors"][0] < 0.25

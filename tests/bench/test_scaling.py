@@ -36,6 +36,24 @@ def test_scaling_gives_a_table_json_and_a_plot(on, tmp_path):
     assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
+def test_a_whole_fit_waits_for_its_calls(tmp_path):
+    options = ["--fit", "at_bound", "--on", "inline", "--workers", "1", "--seconds", "0.005", "--out", tmp_path]
+    done = subprocess.run([sys.executable, "-m", "lpigd_dist", "bench", "scaling", *options], capture_output=True)
+    assert done.returncode == 0, done.stderr
+    (fit,) = json.loads((tmp_path / "fits.json").read_text())["results"]
+    assert fit["status"] == "converged"
+    assert fit["seconds"] > 0.5 * 0.005 * fit["calls"]
+
+
+def test_call_times_are_lognormal_and_fixed_by_the_call(monkeypatch):
+    slept, delayed = [], sleeper.Delayed(lambda x, theta: x[:, 0] * theta, 0.2, 0.7)
+    monkeypatch.setattr(sleeper.time, "sleep", slept.append)
+    assert [delayed(np.array([float(x)]), np.ones(1)) for x in [*range(5000), 0]] == [*range(5000), 0]
+    assert (np.mean(slept), np.log(slept).std()) == pytest.approx((0.2, 0.7), rel=0.05)
+    assert slept[-1] == slept[0]
+
+
 def test_timed_rounds_are_really_run_and_journalled(tmp_path):
     with open_rig(RunSettings(on=("inline",), workers=1), tmp_path) as rig:
         rig.time_round(10, 0)

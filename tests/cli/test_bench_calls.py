@@ -46,11 +46,14 @@ def jobs(tmp_path):
     return folder.parent
 
 
-def test_every_method_is_judged_on_a_job_without_a_reference(tmp_path, jobs):
-    done = bench(tmp_path, "calls", "jobs", "--out", "found")
+@pytest.mark.parametrize(
+    "methods", [("default", "scipy", "coreset", "dfols+polynomial"), pytest.param((), marks=pytest.mark.slow)]
+)
+def test_every_method_is_judged_on_a_job_without_a_reference(tmp_path, jobs, methods):
+    done = bench(tmp_path, "calls", "jobs", "--out", "found", *(f"--method={method}" for method in methods))
     assert done.returncode == 0, done.stderr
     outcomes = {each["method"]: each for each in json.loads((tmp_path / "found/calls.json").read_text())["results"]}
-    assert tuple(outcomes) == METHODS
+    assert tuple(outcomes) == (methods or METHODS)
     assert all(each["error"] <= 0.25 and f"{each['calls']:,}" in done.stdout for each in outcomes.values())
     assert outcomes["default"]["calls"] < outcomes["scipy"]["calls"] / 10
     assert (tmp_path / "found/calls.png").read_bytes().startswith(b"\x89PNG")
@@ -86,6 +89,7 @@ def test_a_wrong_choice_is_refused(tmp_path, arguments, named):
     assert (done.returncode, named in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_honesty_draws_the_problems_that_are_asked_for(tmp_path):
     found = results(tmp_path, "honesty", "--draws", "2", "--first", "2", "--seconds", "1")
     assert [each["number"] for each in found] == [2, 3]

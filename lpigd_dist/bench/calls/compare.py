@@ -1,26 +1,33 @@
 """Calls, rounds and true error of each method on one problem."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from lpigd_dist.bench.calls.axes import Model
-from lpigd_dist.bench.calls.baseline import StandIn, all_rows, fit_scipy
+from lpigd_dist.bench.calls.baseline import StandIn, all_rows, fit_dfols, fit_scipy
 from lpigd_dist.bench.calls.case import Case, Counter, solve
 from lpigd_dist.bench.calls.judge import Optimum
 from lpigd_dist.bench.calls.shortcuts import SHORTCUTS, Ladder, Rung
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import LpigdError
 
-METHODS = ("default", "grid", "scipy", *SHORTCUTS)
+# Each peer's method on all rows, and under each shortcut.
+PEERS = {"scipy": {name: name for name in SHORTCUTS}, "dfols": {f"dfols+{name}": name for name in SHORTCUTS}}
+METHODS = ("default", "grid", *(method for peer, shortcuts in PEERS.items() for method in (peer, *shortcuts)))
+# Where DFO-LS stops, in each parameter's size, from the cheapest to its default.
+LAST_RADII = 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8
 # Each point of a curve costs the judge one pass over all rows.
 CURVE_POINTS = 8
 # The ratio between a shortcut's sizes in each pass of the search. The first finds an answer soon; the rest better it.
 PASSES = 2.0, 1.4, 1.15, 1.04
 # A stand-in up to this many times larger than one that is enough may cost less, by needing fewer iterations.
 LARGER = 1.3
+
+PeerFit = Callable[[Counter, StandIn, Array], Array]  # from a start to the theta at which it stops
 
 
 @dataclass(frozen=True)
@@ -55,15 +62,17 @@ class Contest:
             yield self._ours("default")
         if "grid" in methods:
             yield self._ours("grid")
-        if set(methods) <= {"default", "grid"}:
-            return
         rows = all_rows(self.case, self.optimum.spread)
-        scipy, differences = self._scipy(rows)
-        if "scipy" in methods:
-            yield scipy
-        for name in SHORTCUTS:
-            if name in methods:
-                yield self._shortcut(name, rows, differences)
+        for peer, shortcuts in PEERS.items():
+            # The shortcuts save rows, which are not calls where one call gives a trajectory.
+            wanted = [method for method in shortcuts if method in methods and self.case.problem.along is None]
+            if peer not in methods and not wanted:
+                continue
+            outcome, fit = self._on_all_rows(peer, rows)
+            if peer in methods:
+                yield outcome
+            for method in wanted:
+                yield self._shortcut(method, SHORTCUTS[shortcuts[method]](rows, self._model_at_optimum(rows)), fit)
 
     def _ours(self, name: str) -> Outcome:
         counter, method = Counter(self.case), replace(self.case.method, tolerance=self.tolerance)
@@ -77,24 +86,30 @@ class Contest:
         outcome = self._judged(name, counter, solution.theta, f"{len(solution.nodes):,} nodes")
         return self._traced(replace(outcome, estimate=solution.error_estimate, status=solution.status), counter)
 
-    def _scipy(self, rows: StandIn) -> tuple[Outcome, str]:
-        """SciPy's default differences, or central ones where those miss the tolerance. The shortcuts get the same."""
+    def _settings(self, peer: str) -> dict[str, PeerFit]:
+        """A peer's settings from the cheapest on, by the note that names them."""
+        if peer == "dfols":
+            return {f"rhoend {radius:g}": partial(fit_dfols, last_radius=radius) for radius in LAST_RADII}
+        central = {"central differences": partial(fit_scipy, differences="3-point")} if self.case.loss is None else {}
+        return {"": fit_scipy, **central}
+
+    def _on_all_rows(self, peer: str, rows: StandIn) -> tuple[Outcome, PeerFit]:
+        """The first setting that reaches the tolerance, else the nearest miss. The shortcuts get the same."""
         tried = []
-        for differences in ("2-point", "3-point") if self.case.loss is None else ("2-point",):
+        for note, fit in self._settings(peer).items():
             counter = Counter(self.case)
-            theta = fit_scipy(counter, rows, self.case.start, differences)
-            outcome = self._judged("scipy", counter, theta, "central differences" * (differences == "3-point"))
-            tried.append((outcome, counter, differences))
+            outcome = self._judged(peer, counter, fit(counter, rows, self.case.start), note)
+            tried.append((outcome, counter, fit))
             if outcome.status == "reached":
                 break
-        outcome, counter, differences = min(tried, key=lambda attempt: attempt[0].error or 0)
-        return self._traced(outcome, counter), differences
+        outcome, counter, fit = min(tried, key=lambda attempt: attempt[0].error or 0)
+        return self._traced(outcome, counter), fit
 
-    def _shortcut(self, name: str, rows: StandIn, differences: str) -> Outcome:
+    def _shortcut(self, name: str, ladders: Sequence[Ladder], fit: PeerFit) -> Outcome:
         """The cheapest fit that reaches the tolerance, else the nearest miss. The others' calls are not counted."""
         deadline, largest, remark = time.process_time() + self.seconds, np.inf, ""
         tried: list[Outcome] = []
-        for rung in _coarse_to_fine(SHORTCUTS[name](rows, self._model_at_optimum(rows))):
+        for rung in _coarse_to_fine(ladders):
             if rung.size > largest:
                 continue
             if tried and time.process_time() > deadline:
@@ -102,7 +117,7 @@ class Contest:
                 break
             counter, smaller = Counter(self.case), rung.build()
             try:
-                theta = fit_scipy(counter, smaller, self.case.start, differences)
+                theta = fit(counter, smaller, self.case.start)
             except (ValueError, np.linalg.LinAlgError):
                 continue  # The oracle has no value at a node that is not a row.
             tried.append(self._judged(name, counter, theta, f"{len(smaller.nodes):,} nodes"))

@@ -67,14 +67,17 @@ def plot_calls(outcomes: Sequence[Outcome], tolerance: float, file: Path) -> Non
     for outcome in outcomes:
         points = [(calls, max(error, PLOT_FLOOR * tolerance)) for calls, error in outcome.curve if calls]
         if points:
-            colour, ours = f"C{METHODS.index(outcome.method)}", outcome.method == "default"
+            # DFO-LS is dashed, in the colour that SciPy has on the same rows.
+            ours, dashed = outcome.method == "default", outcome.method.startswith("dfols")
+            like = "scipy" if outcome.method == "dfols" else outcome.method.removeprefix("dfols+")
+            style = f"C{METHODS.index(like)}.{'--' if dashed else '-'}"
             (drawn[outcome.method],) = panels[outcome.problem].loglog(
-                *zip(*points, strict=True), ".-", color=colour, linewidth=2.5 if ours else 1, zorder=2 + ours
+                *zip(*points, strict=True), style, linewidth=2.5 if ours else 1, zorder=2 + ours
             )
     for name, panel in panels.items():
         panel.set_title(name, parse_math=False)
         panel.axhline(tolerance, color="grey", linestyle="--", linewidth=1)
-    figure.supxlabel("calls: along the fit for default, grid and scipy; a whole fit of each size for the others")
+    figure.supxlabel("calls: along the fit for default, grid, scipy and dfols; a whole fit of each size for the others")
     figure.supylabel("true error, in standard errors (dashed: the tolerance)", fontsize="medium")
     figure.legend(drawn.values(), drawn.keys(), loc="outside upper center", ncols=2 * columns + 2, frameon=False)
     figure.savefig(file, dpi=110)

@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 from numpy.polynomial.chebyshev import chebpts1, chebvander
 from scipy.interpolate import BarycentricInterpolator
-from scipy.linalg import orth
+from scipy.linalg import orth, qr
 from scipy.optimize import nnls
 from scipy.spatial import KDTree
 
@@ -82,11 +82,26 @@ def chebyshev_surrogates(rows: StandIn, model: Model) -> list[Ladder]:
     return [list(rungs(box, each)) for box in boxes(rows.nodes, model) for each in degree_sequences(box, model)]
 
 
+def polynomials(rows: StandIn, model: Model) -> list[Ladder]:
+    """Interpolation by a polynomial of bounded total degree, through as many rows as it has terms."""
+    n = len(rows.nodes)
+
+    def rungs(box: UnitBox, sequence: Iterator[Indices]) -> Iterator[Rung]:
+        for degrees in sequence:
+            powers = _powers(degrees, box.highest_degrees, min(MOST_MOMENTS, n, MOST_WEIGHTS // n))
+            if powers is None:
+                return
+            yield Rung(len(powers), partial(_through_rows, rows, box, powers))
+
+    return [list(rungs(box, each)) for box in boxes(rows.nodes, model) for each in degree_sequences(box, model)]
+
+
 SHORTCUTS: dict[str, Callable[[StandIn, Model], list[Ladder]]] = {
     "subsample": subsamples,
     "kmeans": kmeans_bins,
     "coreset": coresets,
     "chebyshev": chebyshev_surrogates,
+    "polynomial": polynomials,
 }
 
 
@@ -124,9 +139,18 @@ def _powers(degrees: Indices, highest: Indices, most: int) -> Indices | None:
 
 
 def _coreset(rows: StandIn, box: UnitBox, powers: Indices, factors: Array) -> StandIn:
-    polynomials = [chebvander(column, degree) for column, degree in zip(box.rows.T, powers.max(axis=0), strict=True)]
-    moments = partial(_moments, [np.ascontiguousarray(each) for each in polynomials], powers, factors)
+    moments = partial(_moments, _chebyshev_columns(box, powers), powers, factors)
     return _reweighted(rows, *_recombine(moments, len(box.rows), len(powers) * factors.shape[1]))
+
+
+def _through_rows(rows: StandIn, box: UnitBox, powers: Indices) -> StandIn:
+    """Pivoted QR picks the rows at which the terms differ most, which keeps the weights small."""
+    basis = orth(_terms(_chebyshev_columns(box, powers), powers, np.arange(len(box.rows))))
+    chosen = qr(basis.T, mode="r", pivoting=True)[1][: basis.shape[1]]
+    weights = np.linalg.solve(basis[chosen].T, basis.T).T
+    if rows.y is None:
+        return StandIn(rows.nodes[chosen], rows.weights @ weights)
+    return StandIn(rows.nodes[chosen], rows.weights, rows.y, partial(np.matmul, weights))
 
 
 def _surrogate(rows: StandIn, box: UnitBox, sizes: list[int]) -> StandIn:
@@ -153,10 +177,20 @@ def _sums(bins: Indices, values: Array) -> Array:
     return totals
 
 
-def _moments(polynomials: list[Array], powers: Indices, factors: Array, chosen: Indices, multiples: Array) -> Array:
-    """Sums over the chosen rows of each product of polynomials, d of (n, degree + 1), times each factor (n, f)."""
-    products = reduce(np.multiply, (each[chosen][:, power] for each, power in zip(polynomials, powers.T, strict=True)))
-    return (products.T @ (factors[chosen] * multiples[:, None])).ravel()
+def _chebyshev_columns(box: UnitBox, powers: Indices) -> list[Array]:
+    """For each input, its Chebyshev polynomials at the rows: d of (n, degree + 1)."""
+    pairs = zip(box.rows.T, powers.max(axis=0), strict=True)
+    return [np.ascontiguousarray(chebvander(column, degree)) for column, degree in pairs]
+
+
+def _terms(by_input: list[Array], powers: Indices, chosen: Indices) -> Array:
+    """(chosen, terms): each product of the inputs' polynomials."""
+    return reduce(np.multiply, (each[chosen][:, power] for each, power in zip(by_input, powers.T, strict=True)))
+
+
+def _moments(by_input: list[Array], powers: Indices, factors: Array, chosen: Indices, multiples: Array) -> Array:
+    """Sums over the chosen rows of each term times each factor (n, f)."""
+    return (_terms(by_input, powers, chosen).T @ (factors[chosen] * multiples[:, None])).ravel()
 
 
 def _recombine(moments: Callable[[Indices, Array], Array], n: int, size: int) -> tuple[Indices, Array]:

@@ -1,7 +1,10 @@
-"""The benchmarks' oracle, which only sleeps. sleeper.toml serves it."""
+"""The benchmarks' oracles that sleep. sleeper.toml serves the first."""
 
+import random
 import secrets
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from lpigd_dist.calls import Array
 from lpigd_dist.oracles.protocol import Signature
@@ -23,3 +26,17 @@ class Sleeper:
         if seconds:
             time.sleep(seconds * slowdown if self._is_replacement or self._name == slow_worker else seconds)
         return x[0], self._name
+
+
+@dataclass(frozen=True)
+class Delayed:
+    """A model of a block of rows, as a slow simulator of one row. A repeated call takes as long as the first."""
+
+    model: Callable[[Array, Array], Array]
+    mean_seconds: float
+    spread: float  # the standard deviation of the time's logarithm
+
+    def __call__(self, x: Array, theta: Array) -> Array:
+        chance = random.Random(x.tobytes() + theta.tobytes())
+        time.sleep(self.mean_seconds * chance.lognormvariate(-(self.spread**2) / 2, self.spread))
+        return self.model(x[None], theta)[0]

@@ -72,8 +72,9 @@ def test_a_cached_optimum_serves_only_the_same_rows_and_model(tmp_path):
 def test_a_generated_problem_follows_its_seed_and_starts_far_from_its_optimum(name):
     case = generate(name, 1)
     assert np.array_equal(case.problem.x, generate(name, 1).problem.x)
-    assert not np.array_equal(case.problem.x, generate(name, 2).problem.x)
-    assert 2000 <= len(case.problem.x) <= 20_000
+    drawn = "x" if case.problem.along is None else "y"
+    assert not np.array_equal(getattr(case.problem, drawn), getattr(generate(name, 2).problem, drawn))
+    assert case.problem.along is not None or 2000 <= len(case.problem.x) <= 20_000
     assert find_optimum(case).error(case, case.start) > 10
 
 

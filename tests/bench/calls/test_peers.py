@@ -8,9 +8,9 @@ from lpigd_dist.bench.calls.baseline import all_rows
 from lpigd_dist.bench.calls.builders import simulator_case
 from lpigd_dist.bench.calls.case import Counter
 from lpigd_dist.bench.calls.compare import Contest
-from lpigd_dist.bench.calls.generated import generate
+from lpigd_dist.bench.calls.generated import ONE_RUN, generate
 from lpigd_dist.bench.calls.judge import find_optimum
-from lpigd_dist.bench.calls.shortcuts import SHORTCUTS, chebyshev_surrogates, coresets
+from lpigd_dist.bench.calls.shortcuts import SHORTCUTS, chebyshev_surrogates, coresets, polynomials
 
 
 def quadratic(x, theta):
@@ -34,6 +34,29 @@ def test_a_chebyshev_surrogate_reproduces_a_polynomial_and_keeps_a_binary_input(
     theta = np.array([0.3, -0.7])
     assert set(surrogate.nodes[:, 1]) == {0, 1}
     assert surrogate.residuals(Counter(case), theta) == pytest.approx(all_rows(case).residuals(Counter(case), theta))
+
+
+def test_a_polynomial_goes_through_as_many_rows_as_it_has_terms(case):
+    _, even = polynomials(all_rows(case), model)
+    second, theta = even[1].build(), np.array([0.3, -0.7])
+    assert len(second.nodes) == 9  # The binary input has no square.
+    assert all((case.problem.x == node).all(axis=1).any() for node in second.nodes)
+    assert second.residuals(Counter(case), theta) == pytest.approx(all_rows(case).residuals(Counter(case), theta))
+
+
+def test_dfols_runs_on_all_rows_and_under_a_shortcut(case):
+    whole, shortcut = Contest(case, find_optimum(case), 0.1, 2).run(["dfols", "dfols+polynomial"])
+    assert (whole.status, whole.calls % 1500, shortcut.status) == ("reached", 0, "reached")
+    assert shortcut.calls < whole.calls / 50
+
+
+@pytest.mark.parametrize("name", [n if n == "snowmelt" else pytest.param(n, marks=pytest.mark.slow) for n in ONE_RUN])
+def test_a_problem_of_one_run_counts_runs_and_has_no_shortcuts(name):
+    case, runs = generate(name), []
+    watched = replace(case, oracle=lambda x, theta: runs.append(len(x)) or case.oracle(x, theta))
+    (scipy,) = Contest(watched, find_optimum(case), 0.1, 2).run(["scipy", "coreset"])
+    assert scipy.status == "reached"
+    assert (scipy.calls, set(runs)) == (len(runs) - len(scipy.curve), {len(case.problem.y)})
 
 
 def test_a_coreset_keeps_the_moments_of_its_degree_with_few_rows(case):

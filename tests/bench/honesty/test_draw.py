@@ -1,10 +1,12 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from lpigd_dist.bench.calls.case import Counter
-from lpigd_dist.bench.honesty.contest import DrawResult, summary
+from lpigd_dist.bench.honesty import contest
+from lpigd_dist.bench.honesty.contest import DrawResult, run_draw, summary
 from lpigd_dist.bench.honesty.deviance import Deviance
 from lpigd_dist.bench.honesty.draw import draw
 from lpigd_dist.bench.honesty.families import FAMILIES
@@ -78,6 +80,18 @@ def test_a_trajectory_is_one_call(drawn):
 def test_printed_values_are_those_of_a_format():
     values = np.array([0, 1.23456789e-9, -9.87654321e11, 0.5, 123.456789])
     assert printed(values, 5).tolist() == [float(f"{value:.4e}") for value in values]
+
+
+def test_a_false_claim_and_a_needless_stall_are_both_faults(drawn, monkeypatch):
+    plain = next(each for each in drawn if each.description.endswith("near start") and "units" not in each.description)
+
+    def stay_at_the_start(status):
+        found = SimpleNamespace(status=status, message="", theta=plain.case.start, error_estimate=0.01)
+        monkeypatch.setattr(contest, "solve", lambda *arguments: found)
+        return run_draw(plain.number)
+
+    claimed, stalled = stay_at_the_start("converged"), stay_at_the_start("stalled")
+    assert (claimed.fault, stalled.fault, stalled.avoidable) == ("wrong", "gave up", True)
 
 
 def test_the_summary_lists_faults_and_counts_each_promise():
