@@ -76,7 +76,7 @@ class FileWatch:
 
     def reading(self, path: str) -> None:
         if whole := self._own_path(path):
-            self._exchanges.reading(whole, whole in self._written)
+            self._exchanges.reading(whole)
             self._note_read(whole, path)
 
     def writing(self, path: str, appends: bool) -> None:

@@ -56,17 +56,18 @@ class Exchanges:
         self._names = names
         self._call: _Call | None = None
         self._claims = _Claims()
+        self._written: set[str] = set()  # by Python, in any call
         self._kept: set[str] = set()  # files that are read before they are written, such as a last solution
 
     def begin(self, identity: bytes) -> None:
         self._call = _Call(identity)
 
-    def reading(self, path: str, is_written_here: bool) -> None:
+    def reading(self, path: str) -> None:
         if (call := self._call) is None:
             return
         if path in call.written:
             call.exchanged[path] = path
-        elif is_written_here or not _is_newer(path, call):
+        elif path in self._written or not _is_newer(path, call):
             self._kept.add(path)
         else:  # a program or compiled code has written it during this call
             self._claims.add(path, call.identity)
@@ -75,6 +76,7 @@ class Exchanges:
             call.exchanged[str(Path.cwd()) if is_fixed else path] = path
 
     def writing(self, path: str, appends: bool) -> None:
+        self._written.add(path)
         if self._call and not appends:
             self._claims.add(path, self._call.identity)
             self._call.written.setdefault(path, _status(path))

@@ -113,6 +113,8 @@ def test_a_harmless_use_of_a_file_goes_on(workers, use):
 def test_a_shared_file_stops_the_round_before_a_wrong_value_is_kept(workers, use):
     with pytest.raises(OracleError, match=r"disturb each other.*/(deck|out)\."):
         run(workers, use)
+    with pytest.raises(OracleError):  # also in a worker that has seen the file before
+        run(workers, use)
 
 
 def test_one_worker_may_use_any_file(tmp_path):
