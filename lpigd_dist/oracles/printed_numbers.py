@@ -27,7 +27,7 @@ def number(text: str) -> float | None:
 
 def required_number(text: str, where: str) -> float:
     """One cell or match. Its comma cannot part two numbers, so it is a decimal mark unless it may mark thousands."""
-    value = number(text if _THOUSANDS.fullmatch(text.strip()) else text.replace(",", "."))
+    value = number(text if "," not in text or _THOUSANDS.fullmatch(text.strip()) else text.replace(",", "."))
     if value is None:
         advice = COMMA_ADVICE if "," in text else ""
         raise CallFailed("invalid", f"{where} has {reprlib.repr(text)}, which is not a number.{advice}")

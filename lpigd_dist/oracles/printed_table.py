@@ -29,7 +29,7 @@ _CLOCK = re.compile(r"\d\d?:\d\d.*")
 _RUN_TOGETHER = re.compile(r"[-+.\d*][-+.\dedEDqQ*]*[\d*.]|\*")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Row:
     cells: list[str]
     separator: str
@@ -38,7 +38,9 @@ class _Row:
     @property
     def run_together(self) -> list[int]:
         """The places of cells that may hold several numbers."""
-        texts = ((i, self.cells[i]) for i, is_text in enumerate(self.is_text) if is_text and self.separator == " ")
+        if self.separator != " " or True not in self.is_text:
+            return []
+        texts = compress(enumerate(self.cells), self.is_text)
         return [i for i, cell in texts if _RUN_TOGETHER.fullmatch(cell) and not _DATE.fullmatch(cell)]
 
     @property
@@ -110,11 +112,12 @@ def _has_numbers(row: _Row, places: list[int]) -> bool:
 def _split(line: str) -> _Row:
     line = with_decimal_points(line).strip()
     unquoted = re.sub(r'"[^"]*"', "", line) if '"' in line else line
-    separator = next((mark for mark in ";\t," if mark in unquoted), " ")
+    separator = ";" if ";" in unquoted else "\t" if "\t" in unquoted else "," if "," in unquoted else " "
     # Numbers alone may be parted in several ways at once, as in "1 2, 3;".
-    cells = _ANY_BREAK.split(line)
-    if not all(map(is_number, filter(None, cells))):
-        cells = _cells(line, separator)
+    cells = line.split() if separator == " " else _ANY_BREAK.split(line)
+    if all(map(is_number, filter(None, cells))):
+        return _Row(cells, separator, [not cell for cell in cells])
+    cells = _cells(line, separator)
     return _Row(cells, separator, [not is_number(cell) for cell in cells])
 
 

@@ -49,6 +49,33 @@ MATRIX_DESCRIPTION = """<fmiModelDescription fmiVersion="3.0" modelName="m" inst
 <Float64 name="y" valueReference="2" causality="output"><Dimension start="2"/></Float64>
 </ModelVariables><ModelStructure/></fmiModelDescription>"""
 
+# FMI 3 for model exchange: x' = u - k x.
+DECAY = """
+static double V[4];
+void *fmi3InstantiateModelExchange() { return V[0] = 1, V; }
+int fmi3SetFloat64(void *c, unsigned *r, int n, double *v) { return V[*r] = *v, 0; }
+int fmi3GetFloat64(void *c, unsigned *r, int n, double *v) { return *v = V[*r], 0; }
+int fmi3SetContinuousStates(void *c, double *x) { return V[0] = *x, 0; }
+int fmi3GetContinuousStates(void *c, double *x) { return *x = V[0], 0; }
+int fmi3GetContinuousStateDerivatives(void *c, double *d) { return *d = V[3] - V[2] * V[0], 0; }
+"""
+DECAY_DESCRIPTION = """<fmiModelDescription fmiVersion="3.0" modelName="m" instantiationToken="m">
+<ModelExchange modelIdentifier="m"/><ModelVariables>
+<Float64 name="y" valueReference="0" causality="output" initial="exact" start="1"/>
+<Float64 name="dy" valueReference="1" derivative="0"/>
+<Float64 name="k" valueReference="2" causality="parameter" start="1"/>
+<Float64 name="u" valueReference="3" causality="input" start="0"/>
+</ModelVariables><ModelStructure><ContinuousStateDerivative valueReference="1"/></ModelStructure>
+</fmiModelDescription>"""
+
+
+def pack_fmi3(folder, source, description):
+    """Any function that the source lacks does nothing."""
+    from fmpy.fmi3 import _FMU3
+
+    idle = [name for name in dir(_FMU3) if name.startswith("fmi3") and f"{name}(" not in source]
+    pack(folder, source + "".join(f"int {name}() {{ return 0; }}\n" for name in idle), description, fmpy.platform_tuple)
+
 
 def pack(folder, source, description, platform, *options):
     headers = Path(fmpy.__file__).parent / "c-code"
@@ -148,11 +175,7 @@ def test_a_variable_that_would_not_keep_its_value_is_refused(oracle):
 
 
 def test_elements_of_arrays_count_from_one_along_rows(tmp_path):
-    from fmpy.fmi3 import _FMU3
-
-    names = {name for name in dir(_FMU3) if name.startswith("fmi3")} | {"fmi3DoStep"}
-    idle = "".join(f"int {name}() {{ return 0; }}\n" for name in names if f"{name}(" not in MATRIX)
-    pack(tmp_path, MATRIX + idle, MATRIX_DESCRIPTION, fmpy.platform_tuple)
+    pack_fmi3(tmp_path, MATRIX, MATRIX_DESCRIPTION)
     variables = {"x": "u[3]", "a": "A[1,2]", "b": "A[2, 1]", "p": "y[1]", "q": "y[2]"}
     matrix = build(tmp_path, signature(outputs="p q"), fmu="m.fmu", variables=variables)
     assert values(matrix, x=[[100]], theta=[7, 8]) == [[10 + 70 + 300, 80 + 50 + 600]]
@@ -161,3 +184,10 @@ def test_elements_of_arrays_count_from_one_along_rows(tmp_path):
             build(tmp_path, signature(outputs="p q"), fmu="m.fmu", variables=variables | {"a": wrong})
     with pytest.raises(JobError, match="does not offer model-exchange"):
         build(tmp_path, signature(outputs="p q"), fmu="m.fmu", variables=variables, interface="model-exchange")
+
+
+def test_fmi_3_runs_by_model_exchange(tmp_path):
+    pack_fmi3(tmp_path, DECAY, DECAY_DESCRIPTION)
+    decay = build(tmp_path, signature("", "y", "k", "t u"), fmu="m.fmu")
+    expected = [1, np.exp(-1), 2 + (np.exp(-1) - 2) * np.exp(-2)]
+    np.testing.assert_allclose(trajectory(decay, [1], [0, 1, 3], [0, 2, 2]), expected, atol=1e-6)
