@@ -12,6 +12,7 @@ import sys
 import threading
 import tokenize
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import unquote, urlsplit
 
@@ -73,7 +74,8 @@ def _tell(listener: Listener, event: str, arguments: tuple[Any, ...]) -> None:
     elif event == "os.rename":
         listener.renaming(path, os.fsdecode(arguments[1]))
     elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
-        if not arguments[2] & os.O_EXCL or arguments[1]:  # `tempfile` picks a name that no other call has
+        # `tempfile` announces its folder, and then makes a name that no other call has.
+        if (arguments[1] or not arguments[2] & os.O_EXCL) and not Path(path).is_dir():
             listener.writing(path, bool(arguments[2] & os.O_APPEND))
     elif event == "open" and path.endswith(".pyc"):
         listener.reading(importlib.util.source_from_cache(path))

@@ -61,6 +61,12 @@ def own_folder(x):
     with tempfile.TemporaryDirectory(dir=".") as folder:
         return read_back(x, f"{folder}/deck")
 
+def own_file(x):
+    with tempfile.NamedTemporaryFile("w") as deck, tempfile.TemporaryFile() as prints:
+        print(x, file=deck, flush=True)
+        sh("sleep 0.03", stdout=prints)
+        return float(sh(f"cat {deck.name}"))
+
 def locks(x):
     with open("turn", "a") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
@@ -104,7 +110,7 @@ def run(workers, use):
     return Scheduler(backend, 1, duplicates=False).run(calls(x=X), Kept())
 
 
-@pytest.mark.parametrize("use", ["logs", "redirects", "own_folder", "locks", "caches", "starts_warm"])
+@pytest.mark.parametrize("use", ["logs", "redirects", "own_folder", "own_file", "locks", "caches", "starts_warm"])
 def test_a_harmless_use_of_a_file_goes_on(workers, use):
     assert run(workers, use).values.tolist() == X.tolist()
 
