@@ -31,6 +31,16 @@ def serve(
         Path | None,
         typer.Option(metavar="FILE", help="For the oracle's prints. By default they join the server's log."),
     ] = None,
+    usage: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where calls are charged to quotas. By default in the user's state folder."),
+    ] = None,
+    metrics_listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="A port for Prometheus, without TLS or a token.")
+    ] = None,
+    heartbeat: Annotated[
+        float, typer.Option(metavar="SECONDS", help="The longest silence on a stream. Keep it below a proxy's timeout.")
+    ] = 10.0,
 ) -> None:
     """Host a job's oracle for fits that run elsewhere. It needs no data file, and prints its URL when ready."""
     import logging
@@ -40,5 +50,17 @@ def serve(
     from lpigd_dist.service.listening import ServeSettings
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True)
-    settings = ServeSettings(listen, tls_cert, tls_key, client_ca, tokens, insecure, health_listen, oracle_log)
+    settings = ServeSettings(
+        listen,
+        tls_cert,
+        tls_key,
+        client_ca,
+        tokens,
+        insecure,
+        health_listen,
+        oracle_log,
+        usage,
+        metrics_listen,
+        heartbeat,
+    )
     server.serve(load_hosted(job, workers=workers), settings, typer.echo)

@@ -17,8 +17,8 @@ from lpigd_dist.solver.problem import Parameter
 
 # Room for a trajectory of two million steps with one signal.
 LIMITS = BatchLimits(batch_bytes=32 << 20)
-# Numbers in one Reply: 2 MiB, which with LIMITS.batch_calls short messages stays under any client's 4 MiB.
-REPLY_NUMBERS = 1 << 18
+# Numbers in one Reply: 256 KiB, so that even a slow link takes one long before its client counts as stalled.
+REPLY_NUMBERS = 1 << 15
 
 # The oracle's own words may hold paths, source code and fixed parameters, so the client gets these instead.
 PUBLIC_FAILURES = {
@@ -48,7 +48,7 @@ class Request:
 class Admission:
     """All that passes between clients and the hosted job."""
 
-    def __init__(self, hosted: Hosted, capacity: int) -> None:
+    def __init__(self, hosted: Hosted, capacity: int, heartbeat_seconds: float) -> None:
         oracle = hosted.oracle
         public = tuple(replace(p, format=oracle.formats.get(p.name)) for p in hosted.parameters if not p.fixed)
         if not public:
@@ -65,6 +65,7 @@ class Admission:
             capacity=capacity,
             batch_limits=LIMITS,
             instance=secrets.token_hex(8),
+            heartbeat_seconds=heartbeat_seconds,
         )
 
     def decode(self, batch: pb.Batch) -> Request:

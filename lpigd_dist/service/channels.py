@@ -1,5 +1,6 @@
 """From a URL to a channel for each address behind it."""
 
+import contextlib
 import ipaddress
 import os
 import socket
@@ -14,6 +15,7 @@ from lpigd_dist.errors import JobError
 from lpigd_dist.workers.protocol import RunSettings
 
 TOKEN_VARIABLE = "LPIGD_TOKEN"
+PROXY_VARIABLE = "LPIGD_PROXY"
 
 # A frozen or partitioned server is noticed within the sum of these two, which stays under 10 s.
 PING_PERIOD_MS = 2000
@@ -26,7 +28,6 @@ CHANNEL_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),  # else pings stop during a long call
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.enable_http_proxy", 0),  # else a cluster's http_proxy captures even loopback
     ("grpc.enable_retries", 0),  # the scheduler retries, and counts when it does
     ("grpc.use_local_subchannel_pool", 1),  # a connection, and so a fair share, for each fit in this process
 )
@@ -62,6 +63,18 @@ def checked_token(token: str, where: str) -> str:
 def environment_token() -> str | None:
     token = os.environ.get(TOKEN_VARIABLE, "").strip()  # a secret made with `echo` ends in a newline
     return checked_token(token, TOKEN_VARIABLE) if token else None
+
+
+def environment_proxy() -> str | None:
+    """The error does not quote it, since it may hold a password."""
+    proxy = os.environ.get(PROXY_VARIABLE, "").strip().removesuffix("/")
+    if not proxy:
+        return None
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(proxy)
+        if proxy == f"http://{parts.netloc}" and parts.hostname and parts.port:
+            return proxy
+    raise JobError(f"{PROXY_VARIABLE} must be http://HOST:PORT or http://USER:PASSWORD@HOST:PORT.")
 
 
 def read_authority(path: Path | None, option: str) -> bytes | None:
@@ -100,16 +113,28 @@ class Target:
     port: int
     credentials: grpc.ChannelCredentials | None = field(compare=False)  # None for plain text
     metadata: tuple[tuple[str, str], ...] = field(repr=False)
+    proxy: str | None = field(repr=False)
+
+    def replicas(self) -> list[str]:
+        """Their IP addresses. Through a proxy there is only the name, which may be known on its far side alone."""
+        return [self.host] if self.proxy else resolve(self.host)
 
     def channel(self, ip: str) -> grpc.Channel:
         """A channel to one replica, whose certificate is still checked against the host's name."""
-        address = f"{'ipv6' if ':' in ip else 'ipv4'}:{join_host_port(ip, self.port)}"
-        options = (*CHANNEL_OPTIONS, ("grpc.default_authority", join_host_port(self.host, self.port)))
+        route: tuple[str, str | int]
+        if self.proxy:
+            scheme, route = "dns:///", ("grpc.http_proxy", self.proxy)
+        else:  # a cluster's http_proxy would capture even loopback
+            scheme, route = "ipv6:" if ":" in ip else "ipv4:", ("grpc.enable_http_proxy", 0)
+        address = scheme + join_host_port(ip, self.port)
+        options = (*CHANNEL_OPTIONS, route, ("grpc.default_authority", join_host_port(self.host, self.port)))
         if self.credentials is None:
             return grpc.insecure_channel(address, options)
         return grpc.secure_channel(address, self.credentials, options)
 
     def label(self, ip: str) -> str:
+        if self.proxy:
+            return f"{self.url} (through {PROXY_VARIABLE})"
         return self.url if ip == self.host else f"{self.url} ({ip})"
 
 
@@ -129,5 +154,5 @@ def targets(settings: RunSettings) -> list[Target]:
             host, port = split_host_port(address.removesuffix("/"))
         except ValueError:
             raise JobError(f"--on {url!r} is not of the form grpc://HOST:PORT or grpcs://HOST:PORT.") from None
-        found.append(Target(url, host, port, credentials if scheme == "grpcs" else None, metadata))
+        found.append(Target(url, host, port, credentials if scheme == "grpcs" else None, metadata, environment_proxy()))
     return found

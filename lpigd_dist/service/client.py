@@ -3,6 +3,7 @@
 import logging
 import queue
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from lpigd_dist.oracles.protocol import Oracle
 from lpigd_dist.service.channels import Target, is_loopback, targets
 from lpigd_dist.service.fleet import Fleet
 from lpigd_dist.service.remote import RemoteOracle
-from lpigd_dist.service.stream import Answered, Event, Opened, Stream
+from lpigd_dist.service.stream import Answered, Ended, Event, Opened, Stream
 from lpigd_dist.service.survey import Server, Unreachable, survey
 from lpigd_dist.service.translation import check_names
 from lpigd_dist.shards import InCoordinator
@@ -45,6 +46,8 @@ class GrpcBackend:
         self._width = sum(server.description.capacity for server in servers)
         self._streams: dict[str, Stream] = {}
         self._busy: set[str] = set()
+        self._losses: Counter[str] = Counter()  # of batches, by stream
+        self._warned: dict[str, int] = {}  # the count of losses in each server's last warning
         self._alone_since: float | None = None
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._fleet = Fleet(wanted, oracle, self._events.put)
@@ -95,7 +98,22 @@ class GrpcBackend:
         if isinstance(event, Answered):
             return event.outcome
         del self._streams[name]
-        return Died(name, str(event.trouble), blameless=True) if was_busy else None
+        if not was_busy:
+            return None
+        self._count_loss(event)
+        return Died(name, str(event.trouble), blameless=True)
+
+    def _count_loss(self, event: Ended) -> None:
+        """Warn at each doubling. Losses are counted by stream, so that one restart of a wide server is one loss."""
+        stream = event.stream
+        self._losses[stream.name] += 1
+        if (losses := self._losses[stream.name]) >= 2 * self._warned.get(stream.server, 1):
+            self._warned[stream.server] = losses
+            logger.warning(
+                "Running calls have been lost %d times, and are made again. The last was cut off after %.0f s: %s. "
+                "If the server stayed up, raise the timeouts of any proxy on the way, or lower its --heartbeat.",
+                *(losses, time.monotonic() - stream.sent, str(event.trouble).rstrip(".")),
+            )
 
     def _check_outage(self) -> None:
         if self._streams or not self._events.empty():
@@ -118,5 +136,5 @@ def _warn(wanted: Sequence[Target], servers: Sequence[Server]) -> None:
         ips = [server.ip for server in servers if server.target == target]
         if not ips:
             logger.warning("Starting without %s, which does not answer or is listed twice.", target.url)
-        elif target.metadata and target.credentials is None and not all(map(is_loopback, ips)):
+        elif target.metadata and target.credentials is None and (target.proxy or not all(map(is_loopback, ips))):
             logger.warning("%s has no TLS, so the network can read the token.", target.url)

@@ -12,6 +12,7 @@ from lpigd_dist.solver.problem import Parameter, Prior
 
 UNLIMITED = (-math.inf, math.inf)
 MOST_WORKERS = 4096  # of one server: each costs the client two threads
+HEARTBEATS = (0.1, 3600.0)  # the shortest and the longest period, in seconds
 # Short digit strings only: a server must not make a client pad a number to a gigabyte.
 NUMBER_FORMAT = re.compile(r"[<>=^]?[-+ ]?#?\d{0,3}(\.\d{1,3})?[eEfFgGd]?")
 
@@ -34,6 +35,7 @@ class Description:
     capacity: int
     batch_limits: BatchLimits
     instance: str
+    heartbeat_seconds: float | None = None  # None for a server that takes no heartbeats
 
     def to_message(self) -> pb.Description:
         signature = self.signature
@@ -47,6 +49,7 @@ class Description:
             capacity=self.capacity,
             limits=pb.Limits(**asdict(self.batch_limits)),
             instance=self.instance,
+            heartbeat_seconds=self.heartbeat_seconds,
         )
 
     def _input_message(self, name: str) -> pb.Input:
@@ -75,6 +78,7 @@ class Description:
             capacity=message.capacity,
             batch_limits=BatchLimits(**{field.name: value for field, value in message.limits.ListFields()}),
             instance=message.instance,
+            heartbeat_seconds=message.heartbeat_seconds or None,
         )
 
 
@@ -86,6 +90,8 @@ def _flaw(message: pb.Description) -> str | None:
             return f"has no {required}"
     if message.capacity > MOST_WORKERS:
         return f"has a capacity above {MOST_WORKERS}"
+    if message.heartbeat_seconds and not HEARTBEATS[0] <= message.heartbeat_seconds <= HEARTBEATS[1]:
+        return f"asks for a heartbeat every {message.heartbeat_seconds:g} s"
     for entry in message.parameters:
         if not NUMBER_FORMAT.fullmatch(entry.format):
             return f"gives {entry.name!r} the format {entry.format!r}"

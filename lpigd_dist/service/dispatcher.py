@@ -42,6 +42,14 @@ class Order:
     timeout: float
     waiting: deque[range]
     deliver: Callable[[Part], object]
+    is_unread: Callable[[], bool]  # whether its replies are piling up, in which case it starts no further call
+
+
+@dataclass(frozen=True)
+class Load:
+    workers: int = 0
+    busy: int = 0
+    waiting: int = 0  # calls
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,7 @@ class Dispatcher:
         self._last_turn: dict[Account | str, int] = {}  # of accounts and of workers
         self._draining = False
         self._stopped = False
+        self.load = Load()
 
     def submit(self, order: Order) -> None:
         self._request(partial(self._orders.append, order))
@@ -102,6 +111,8 @@ class Dispatcher:
             for _ in range(self._requests.qsize()):
                 self._requests.get()()
             self._feed()
+            waiting = sum(len(span) for order in self._orders for span in order.waiting)
+            self.load = Load(len(self._backend.workers()), len(self._flights), waiting)
 
     def _request(self, action: Callable[[], None]) -> None:
         self._requests.put(action)
@@ -114,6 +125,7 @@ class Dispatcher:
             if flight.order is order:
                 self._backend.cancel(worker)
                 del self._flights[worker]
+                order.account.cancelled += len(flight.span)
                 order.account.seconds += time.monotonic() - flight.start
 
     def _feed(self) -> None:
@@ -122,24 +134,28 @@ class Dispatcher:
         while True:
             for order in [order for order in self._orders if self._draining or not order.account.allowance(1)]:
                 self._hand_back(order)
-            if not idle or not self._orders:
+            if not idle or not (orders := [order for order in self._orders if not order.is_unread()]):
                 return
-            self._start(idle.pop(), self._most_deserving())
+            if self._start(idle[-1], self._most_deserving(orders)):
+                idle.pop()
 
-    def _most_deserving(self) -> Order:
+    def _most_deserving(self, orders: list[Order]) -> Order:
         """The account with the fewest workers goes next, then its connection with the fewest; equals take turns."""
         held: Counter[Hashable] = Counter()
         for flight in self._flights.values():
             held.update((flight.order.account, flight.order.connection))
         return min(
-            self._orders,
+            orders,
             key=lambda order: (held[order.account], self._last_turn.get(order.account, 0), held[order.connection]),
         )
 
-    def _start(self, worker: str, order: Order) -> None:
+    def _start(self, worker: str, order: Order) -> bool:
         """Cut a fraction of a second's work off the order, so that no batch holds a worker for long."""
+        count = len(order.waiting[0])
+        if not (size := order.account.charge(self._pace.batch_size(ANY_WORKER, count, count, 1))):
+            self._hand_back(order)
+            return False
         waiting = order.waiting.popleft()
-        size = order.account.allowance(self._pace.batch_size(ANY_WORKER, len(waiting), len(waiting), 1))
         span, rest = waiting[:size], waiting[size:]
         if rest:
             order.waiting.appendleft(rest)
@@ -147,10 +163,10 @@ class Dispatcher:
         if order.waiting:
             self._orders.append(order)
         self._last_turn[order.account] = self._last_turn[worker] = next(self._turns)
-        order.account.calls += len(span)
         calls = _cut(order.calls, span)
         self._flights[worker] = _Flight(order, span, calls, time.monotonic())
         self._backend.start(worker, calls)
+        return True
 
     def _lose(self, worker: str, failure: Failure) -> None:
         flight = self._flights[worker]
@@ -160,10 +176,11 @@ class Dispatcher:
         flight = self._flights.pop(worker)
         order = flight.order
         kinds = Counter(failure.kind for failure in replies.failures.values())
-        order.account.calls -= kinds["skipped"] + kinds["busy"]
+        order.account.charge(-kinds["skipped"] - kinds["busy"])
         order.account.failed += len(replies.failures) - kinds["skipped"] - kinds["busy"]
         order.account.seconds += seconds
         if answered := len(flight.span) - len(replies.failures):
+            order.account.answered += answered
             self._pace.record(ANY_WORKER, answered, seconds)
         order.deliver(Part(flight.span, replies, seconds))
         # The client sized its batch for quick calls. It should store what there is before the rest takes hours.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import grpc
 
 from lpigd_dist.errors import JobError, LpigdError
-from lpigd_dist.service.channels import Target, resolve
+from lpigd_dist.service.channels import Target
 from lpigd_dist.service.remote import RemoteOracle
 from lpigd_dist.service.stream import Event, Stream
 from lpigd_dist.service.survey import RETRY_SECONDS, Unreachable, ask
@@ -67,7 +67,7 @@ class Fleet:
         links = self._links[target]
         while True:
             try:
-                ips = resolve(target.host)
+                ips = target.replicas()
             except (OSError, UnicodeError):
                 ips = list(links)  # a hiccup in the DNS says nothing about the servers
             with self._lock:

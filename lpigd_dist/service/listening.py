@@ -7,15 +7,7 @@ import grpc
 
 from lpigd_dist.errors import JobError
 from lpigd_dist.service.admission import LIMITS
-from lpigd_dist.service.channels import (
-    TOKEN_VARIABLE,
-    is_loopback,
-    join_host_port,
-    read_authority,
-    read_key_pair,
-    resolve,
-    split_host_port,
-)
+from lpigd_dist.service.channels import TOKEN_VARIABLE, is_loopback, join_host_port, resolve, split_host_port
 
 # A client that is cut off frees its workers within the sum of these. Longer than the client's own, since
 # a mistake here costs running calls and nothing is gained by haste.
@@ -45,6 +37,9 @@ class ServeSettings:
     insecure: bool = False
     health_listen: str | None = None
     oracle_log: Path | None = None
+    usage: Path | None = None
+    metrics_listen: str | None = None
+    heartbeat: float = 10.0
 
 
 @dataclass(frozen=True)
@@ -69,20 +64,14 @@ class Address:
         try:
             port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
         except RuntimeError:
-            raise JobError(
-                f"Cannot listen on {address}: the port is taken or reserved, or the address is not this machine's."
-            ) from None
+            raise self.unavailable() from None
         return f"{'grpcs' if credentials else 'grpc'}://{join_host_port(self.host, port)}"
 
-
-def server_credentials(settings: ServeSettings) -> grpc.ServerCredentials | None:
-    pair = read_key_pair(settings.tls_cert, settings.tls_key, "--tls-cert and --tls-key")
-    authority = read_authority(settings.client_ca, "--client-ca")
-    if pair is None:
-        if authority:
-            raise JobError("--client-ca needs TLS: give --tls-cert and --tls-key too.")
-        return None
-    return grpc.ssl_server_credentials([pair], authority, require_client_auth=authority is not None)
+    def unavailable(self) -> JobError:
+        return JobError(
+            f"Cannot listen on {join_host_port(self.host, self.port)}: "
+            "the port is taken or reserved, or the address is not this machine's."
+        )
 
 
 def missing_protection(settings: ServeSettings, needs_token: bool) -> list[str]:

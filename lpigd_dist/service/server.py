@@ -16,15 +16,17 @@ from lpigd_dist.errors import JobError
 from lpigd_dist.job.job import Hosted
 from lpigd_dist.service.accounts import Accounts
 from lpigd_dist.service.admission import Admission
+from lpigd_dist.service.certificates import Certificates
 from lpigd_dist.service.channels import environment_token
+from lpigd_dist.service.description import HEARTBEATS
 from lpigd_dist.service.dispatcher import Dispatcher
 from lpigd_dist.service.generated import oracle_pb2, oracle_pb2_grpc
-from lpigd_dist.service.listening import SERVER_OPTIONS, Address, ServeSettings, missing_protection, server_credentials
+from lpigd_dist.service.listening import SERVER_OPTIONS, Address, ServeSettings, missing_protection
 from lpigd_dist.service.servicer import Servicer
 from lpigd_dist.workers.local import LocalBackend
 
 SERVICE = oracle_pb2.DESCRIPTOR.services_by_name["Oracle"].full_name
-TICK_SECONDS = 0.2  # two of these pass before a change to the tokens file holds
+TICK_SECONDS = 0.2  # two of these pass before a change to the tokens or the certificates holds
 USAGE_SECONDS = 60.0  # between the log's lines on each connected client's usage
 LATE_WORKER_SECONDS = 15.0  # once one worker is set up, the others may delay serving by this much
 FLUSH_SECONDS = 2.0  # for the last replies to leave
@@ -35,8 +37,9 @@ logger = logging.getLogger(__name__)
 def serve(hosted: Hosted, settings: ServeSettings, ready: Callable[[str], object]) -> None:
     """Host the oracle until SIGTERM has drained it. `ready` gets its URL once the workers are set up."""
     server = _Server(hosted, settings)
-    with contextlib.closing(LocalBackend(hosted.oracle, hosted.run, settings.oracle_log)) as backend:
-        asyncio.run(server.run(backend, ready))
+    with contextlib.ExitStack() as stack:
+        backend = stack.enter_context(contextlib.closing(LocalBackend(hosted.oracle, hosted.run, settings.oracle_log)))
+        asyncio.run(server.run(backend, ready, stack))
 
 
 class _Server:
@@ -44,8 +47,12 @@ class _Server:
         self._hosted = hosted
         self._address = Address.parse(settings.listen, "--listen")
         self._probe = Address.parse(settings.health_listen, "--health-listen") if settings.health_listen else None
-        self._credentials = server_credentials(settings)
-        self._accounts = Accounts(settings.tokens, None if settings.tokens else environment_token())
+        self._metrics = Address.parse(settings.metrics_listen, "--metrics-listen") if settings.metrics_listen else None
+        self._heartbeat = settings.heartbeat
+        if not HEARTBEATS[0] <= settings.heartbeat <= HEARTBEATS[1]:
+            raise JobError(f"--heartbeat must be from {HEARTBEATS[0]:g} to {HEARTBEATS[1]:g} seconds.")
+        self._certificates = Certificates(settings)
+        self._accounts = Accounts(settings.tokens, None if settings.tokens else environment_token(), settings.usage)
         self._signals = 0
         missing = " and ".join(missing_protection(settings, self._accounts.needs_token))
         if missing and not self._address.loopback:
@@ -56,18 +63,23 @@ class _Server:
                 )
             logger.warning("Listening on %s without %s.", settings.listen, missing)
 
-    async def run(self, backend: LocalBackend, ready: Callable[[str], object]) -> None:
-        admission = Admission(self._hosted, backend.width())
+    async def run(self, backend: LocalBackend, ready: Callable[[str], object], stack: contextlib.ExitStack) -> None:
+        admission = Admission(self._hosted, backend.width(), self._heartbeat)
         dispatcher = Dispatcher(backend, self._hosted.oracle.signature.width, self._hosted.timeout)
         servicer = Servicer(admission, self._accounts, dispatcher)
         status = health.aio.HealthServicer()
         await status.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        server, url = _listen(self._address, self._credentials, status, servicer)
+        server, url = _listen(self._address, self._certificates.credentials, status, servicer)
         servers = [server]
         if self._probe:
             probe, probe_url = _listen(self._probe, None, status, None)
             servers.append(probe)
             logger.info("Health checks alone at %s", probe_url)
+        if self._metrics:
+            from lpigd_dist.service import metrics
+
+            collector = metrics.ServerCollector(self._accounts, dispatcher, servicer)
+            stack.enter_context(metrics.exported(self._metrics, collector))
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._count_signal)
         await self._set_up(backend)
         working = asyncio.ensure_future(asyncio.to_thread(dispatcher.run))
@@ -105,7 +117,7 @@ class _Server:
             await asyncio.sleep(0)
 
     async def _tend(self, servicer: Servicer, working: asyncio.Future[None], done: Callable[[], bool]) -> None:
-        """Follow the tokens file and log usage until `done`. Raises if the dispatcher has."""
+        """Follow the tokens and certificates, end stalled streams and log usage until `done` or a failure."""
         next_report = time.monotonic() + USAGE_SECONDS
         while not done():
             await asyncio.wait([working], timeout=TICK_SECONDS)
@@ -113,6 +125,8 @@ class _Server:
                 working.result()
             if self._accounts.refresh():
                 servicer.review()
+            self._certificates.refresh()
+            servicer.end_stalled()
             if time.monotonic() > next_report:
                 next_report += USAGE_SECONDS
                 for account in servicer.clients:

@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import logging
+import math
+import time
 from collections import deque
 from dataclasses import dataclass
 
@@ -18,6 +20,8 @@ from lpigd_dist.service.generated.oracle_pb2_grpc import OracleServicer
 
 # A stream has one batch at a time, so these bound the queue: room for this many fits on one token.
 STREAMS_PER_WORKER, FEWEST_STREAMS = 16, 64
+# A stream whose client has taken no reply for the first time starts no further call, and at the second is ended.
+PAUSE_SECONDS, STALL_SECONDS = 1.0, 30.0
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +39,16 @@ class _Session:
     task: asyncio.Task[None]
     busy: bool = False
     refusal: Refusal | None = None
+    writing_since: float = math.inf
+
+    async def write(self, reply: pb.Reply) -> None:
+        """This waits for as long as the client leaves earlier replies unread."""
+        self.writing_since = time.monotonic()
+        await self.context.write(reply)
+        self.writing_since = math.inf
+
+    def is_unread(self, seconds: float = PAUSE_SECONDS) -> bool:
+        return time.monotonic() > self.writing_since + seconds
 
     def end(self, refusal: Refusal) -> None:
         self.refusal = refusal
@@ -58,6 +72,18 @@ class Servicer(OracleServicer):
     def clients(self) -> list[Account]:
         """Those with a stream open."""
         return list(self._sessions)
+
+    def streams(self, account: Account) -> int:
+        return len(self._sessions.get(account, ()))
+
+    def end_stalled(self) -> None:
+        """Drop what clients do not read, which would otherwise hold memory and block a drain for ever."""
+        for account, sessions in self._sessions.items():
+            for session in sessions:
+                if session.is_unread(STALL_SECONDS) and not session.refusal:
+                    why = f"the client read no reply for {STALL_SECONDS:g} s"
+                    logger.warning("Ending a stream of %r: %s", account.name, why)
+                    session.end(Refusal(StatusCode.UNAVAILABLE, why))
 
     def drain(self) -> None:
         """Let running calls end and be answered, and take no others."""
@@ -87,17 +113,21 @@ class Servicer(OracleServicer):
         assert task is not None
         session = _Session(context, task)
         try:
+            # Left to the first reply, the headers would wait with it, and gRPC could then send no status.
+            await context.send_initial_metadata(())
             await self._attend(session, self._admit(context))
         except Refusal as refusal:
             await _refuse(context, refusal)
         except asyncio.CancelledError:
             if session.refusal is None:
                 raise
-            await _refuse(context, session.refusal)
         except Exception:
             # gRPC would send the exception's text to the client.
             logger.exception("Could not answer %s", context.peer())
             await context.abort(StatusCode.INTERNAL, "the server failed; its log has the details")
+        # Outside the handler, whose traceback holds the batch's replies: a client that does not read makes this wait.
+        if session.refusal:
+            await _refuse(context, session.refusal)
 
     def _admit(self, context: ServicerContext) -> Account:
         if self._accounts.broken:
@@ -116,7 +146,7 @@ class Servicer(OracleServicer):
         return account
 
     def _require_room(self, account: Account) -> None:
-        if len(self._sessions.get(account, ())) >= self._most_streams:
+        if self.streams(account) >= self._most_streams:
             raise Refusal(StatusCode.UNAVAILABLE, f"the queue is full: the limit is {self._most_streams} streams")
 
     async def _attend(self, session: _Session, account: Account) -> None:
@@ -128,8 +158,11 @@ class Servicer(OracleServicer):
         sessions.add(session)
         try:
             while (batch := await context.read()) is not grpc.aio.EOF:
+                if batch.heartbeat:
+                    await session.write(pb.Reply())
+                    continue
                 session.busy = True
-                await self._answer(context, account, self._accept(account, batch))
+                await self._answer(session, account, self._accept(account, batch))
                 session.busy = False
                 if self._draining or self._accounts.broken:
                     self._admit(context)
@@ -142,6 +175,9 @@ class Servicer(OracleServicer):
     def _accept(self, account: Account, batch: pb.Batch) -> Request:
         if batch.fingerprint not in ("", self._description.fingerprint):
             raise Refusal(StatusCode.FAILED_PRECONDITION, "the batch is meant for a different oracle")
+        if account.unrecorded:
+            account.unrecorded = False
+            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, "it cannot record the use of this token's quota")
         if not account.allowance(1):
             raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"this token's quota of {account.quota} calls is spent")
         try:
@@ -149,14 +185,15 @@ class Servicer(OracleServicer):
         except Malformed as error:
             raise Refusal(StatusCode.INVALID_ARGUMENT, str(error)) from None
 
-    async def _answer(self, context: ServicerContext, account: Account, request: Request) -> None:
+    async def _answer(self, session: _Session, account: Account, request: Request) -> None:
         arrivals: asyncio.Queue[Part] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
         def deliver(part: Part) -> None:
             loop.call_soon_threadsafe(arrivals.put_nowait, part)
 
-        order = Order(account, context.peer(), request.calls, request.timeout, deque(), deliver)
+        peer = session.context.peer()
+        order = Order(account, peer, request.calls, request.timeout, deque(), deliver, session.is_unread)
         parts: dict[int, Part] = {}
         for refused, span in runs(request):
             if refused:
@@ -168,21 +205,26 @@ class Servicer(OracleServicer):
         sent = 0
         try:
             while sent < len(request.calls):
-                while sent not in parts:
-                    part = await arrivals.get()
-                    parts[part.span.start] = part
+                try:
+                    async with asyncio.timeout(self._description.heartbeat_seconds):
+                        while sent not in parts:
+                            part = await arrivals.get()
+                            parts[part.span.start] = part
+                except TimeoutError:
+                    await session.write(pb.Reply())
+                    continue
                 part = parts.pop(sent)
-                await self._send(context, request, part, self._log_failures(account, request, part))
+                await self._send(session, request, part, self._log_failures(account, request, part))
                 sent = part.span.stop
         except BaseException:
             self._dispatcher.withdraw(order)
             raise
 
-    async def _send(self, context: ServicerContext, request: Request, part: Part, note: str) -> None:
+    async def _send(self, session: _Session, request: Request, part: Part, note: str) -> None:
         seconds = part.seconds
         for reply in self._admission.encode(request, part.span, part.replies, note):
             reply.seconds, seconds = seconds, 0.0
-            await context.write(reply)
+            await session.write(reply)
 
     def _log_failures(self, account: Account, request: Request, part: Part) -> str:
         """Log the part's first failure in full, and return the words by which the client can refer to it."""

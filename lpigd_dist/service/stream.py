@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from lpigd_dist.service.survey import Unreachable, explain
 from lpigd_dist.service.translation import Translation
 from lpigd_dist.workers.gather import Gather
 from lpigd_dist.workers.protocol import Died, Finished
+
+HEARTBEAT = pb.Reply()
 
 
 @dataclass(frozen=True)
@@ -54,20 +57,21 @@ class Stream:
         self.name = f"{server}/{number}"
         self.number = number
         self.trouble: LpigdError | None = None  # set when it has ended
-        self._server = server
+        self.sent = 0.0  # when its last batch was, by `time.monotonic`
+        self.server = server
         self._translation = translation
         self._post = post
         self._outbox: queue.SimpleQueue[pb.Batch | None] = queue.SimpleQueue()
         self._pieces: deque[tuple[Indices, Calls]] = deque()
         self._batch: Calls | None = None
-        self._call = OracleStub(channel).Evaluate(iter(self._outbox.get, None), metadata=target.metadata)
+        self._call = OracleStub(channel).Evaluate(iter(self._next_message, None), metadata=target.metadata)
         post(Opened(self))
         self.thread = threading.Thread(target=self._run, name=self.name, daemon=True)
         self.thread.start()
 
     def send(self, batch: Calls) -> None:
         runs = list(self._translation.split(batch))
-        self._batch = batch
+        self._batch, self.sent = batch, time.monotonic()
         pieces = [(run, batch.take(run) if len(runs) > 1 else batch) for run in runs]
         self._pieces.extend(pieces)
         for _, calls in pieces:
@@ -76,15 +80,21 @@ class Stream:
     def cancel(self) -> None:
         self._call.cancel()
 
+    def _next_message(self) -> pb.Batch | None:
+        try:
+            return self._outbox.get(timeout=self._translation.heartbeat_seconds)
+        except queue.Empty:
+            return pb.Batch(heartbeat=True)
+
     def _run(self) -> None:
-        trouble: LpigdError = Unreachable(f"{self._server}: it ended the stream")
+        trouble: LpigdError = Unreachable(f"{self.server}: it ended the stream")
         try:
             self._read()
         except grpc.RpcError as error:
-            trouble = explain(error, self._server)
+            trouble = explain(error, self.server)
         except ValueError as error:
             trouble = WorkerError(
-                f"The server {self._server} does not follow oracle.proto. Its reply is wrong: {error}."
+                f"The server {self.server} does not follow oracle.proto. Its reply is wrong: {error}."
             )
         finally:
             self._call.cancel()
@@ -96,6 +106,8 @@ class Stream:
         joined, seconds = pb.Reply(), 0.0
         parts: list[tuple[Indices, Replies]] = []
         for reply in self._call:
+            if reply == HEARTBEAT:
+                continue
             if not self._pieces:
                 raise ValueError("it came without a batch")
             joined.MergeFrom(reply)
@@ -103,7 +115,7 @@ class Stream:
             if not reply.last:
                 continue
             indices, calls = self._pieces.popleft()
-            parts.append((indices, self._translation.decode(calls, joined, self._server)))
+            parts.append((indices, self._translation.decode(calls, joined, self.server)))
             joined = pb.Reply()
             if not self._pieces:
                 self._post(Answered(self, self._outcome(parts, seconds)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import grpc
 
 from lpigd_dist.errors import JobError, LpigdError, WorkerError
-from lpigd_dist.service.channels import TOKEN_VARIABLE, Target, resolve
+from lpigd_dist.service.channels import TOKEN_VARIABLE, Target
 from lpigd_dist.service.description import Description
 from lpigd_dist.service.generated import oracle_pb2 as pb
 from lpigd_dist.service.generated.oracle_pb2_grpc import OracleStub
@@ -96,7 +96,7 @@ def survey(targets: Sequence[Target]) -> list[Server]:
 
 def _visit_replicas(target: Target) -> list[Server | Unreachable]:
     try:
-        ips = resolve(target.host)
+        ips = target.replicas()
     except (OSError, UnicodeError) as error:
         return [Unreachable(f"{target.url}: {error}")]
     with ThreadPoolExecutor(len(ips)) as pool:

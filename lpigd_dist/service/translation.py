@@ -54,6 +54,7 @@ class Translation:
     def __init__(self, job: Signature, served: Description, timeout: float | None = None) -> None:
         server = served.signature
         check_names(job, server)
+        self.heartbeat_seconds = served.heartbeat_seconds
         self._job = job
         self._limits = served.batch_limits
         self._width = server.width

@@ -1,15 +1,25 @@
 import itertools
+import os
 import shutil
-import subprocess
 
 import pytest
 
-from tests.service.hosting import Host
+from tests.service.hosting import Host, make_certificates
 
 
 @pytest.fixture(autouse=True)
 def no_token(monkeypatch):
     monkeypatch.delenv("LPIGD_TOKEN", raising=False)
+    monkeypatch.delenv("LPIGD_PROXY", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def private_files(monkeypatch, tmp_path):
+    """Tokens files are the user's alone whatever the umask was, and quotas are not counted in the real home."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    earlier = os.umask(0o022)
+    yield
+    os.umask(earlier)
 
 
 @pytest.fixture
@@ -36,16 +46,6 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def certificates(tmp_path_factory):
-    """NAME.pem and NAME.key for a ca, a server and a client that it signed, and a stranger that it did not."""
     if not shutil.which("openssl"):
         pytest.skip("needs openssl")
-    folder = tmp_path_factory.mktemp("certificates")
-    signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:false"
-    server = f"{signed} -addext subjectAltName=DNS:localhost,DNS:oracle.test"
-    for name, options in {"ca": "", "stranger": "", "client": signed, "server": server}.items():
-        command = (
-            f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 "
-            f"-subj /CN={name} -keyout {name}.key -out {name}.pem {options}"
-        )
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    return folder
+    return make_certificates(tmp_path_factory.mktemp("certificates"))

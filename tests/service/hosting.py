@@ -80,6 +80,20 @@ def gone(pid):
         return True
 
 
+def make_certificates(folder):
+    """NAME.pem and NAME.key for a ca, a server and a client that it signed, and a stranger that it did not."""
+    folder.mkdir(exist_ok=True)
+    signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:false"
+    server = f"{signed} -addext subjectAltName=DNS:localhost,DNS:oracle.test"
+    for name, options in {"ca": "", "stranger": "", "client": signed, "server": server}.items():
+        command = (
+            f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 "
+            f"-subj /CN={name} -keyout {name}.key -out {name}.pem {options}"
+        )
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder
+
+
 class Host:
     """A job in a folder of its own, with no data file, and the server that hosts it."""
 

@@ -1,5 +1,8 @@
 """Safe defaults, TLS, tokens and quotas."""
 
+import os
+import shutil
+
 import grpc
 import pytest
 
@@ -13,7 +16,20 @@ from lpigd_dist.service.remote import describe
 from lpigd_dist.service.server import serve
 from lpigd_dist.workers.protocol import RunSettings
 from lpigd_dist.workers.scheduler import Scheduler
-from tests.service.hosting import HOLD, NORMAL, SEES_TOKEN, batch, calls, connect, gone, joined, send, until
+from tests.service.hosting import (
+    HOLD,
+    NORMAL,
+    SEES_TOKEN,
+    await_workers,
+    batch,
+    calls,
+    connect,
+    gone,
+    joined,
+    make_certificates,
+    send,
+    until,
+)
 
 
 def tls(certificates):
@@ -49,6 +65,9 @@ def test_mistakes_in_the_options_are_named(host, certificates):
         (ServeSettings(here, client_ca=pem), "--client-ca needs TLS"),
         (ServeSettings(here, pem, key, client_ca=key), "not a readable PEM file"),
         (ServeSettings(here, tokens=certificates / "absent"), "is missing"),
+        (ServeSettings(here, usage=certificates / "usage"), "only --tokens"),
+        (ServeSettings(here, metrics_listen="9090"), "--metrics-listen '9090' is not HOST:PORT"),
+        (ServeSettings(here, heartbeat=0), "--heartbeat must be from 0.1"),
     ]:
         assert words in refuse_to_serve(host, settings)
 
@@ -171,3 +190,114 @@ def test_a_quota_is_exact_and_can_be_raised(host, tmp_path, monkeypatch):
     until(lambda: server.log.count("Tokens in force") == 2)
     reply = joined(send(server.stub(), batch(*[(NORMAL, 1)] * 8), "a-secret"))
     assert reply.statuses == [pb.STATUS_OK] * 5 + [pb.STATUS_SKIPPED] * 3
+
+
+def test_a_quota_outlasts_a_kill_in_the_middle_of_a_call_and_a_new_token(host, tmp_path):
+    file = tmp_path / "tokens"
+    file.write_text('a = { token = "a-secret", quota = 5 }')
+    server = host().start("--tokens", file)
+    assert joined(send(server.stub(), batch(*[(NORMAL, 1)] * 2), "a-secret")).statuses == [pb.STATUS_OK] * 2
+    running = send(server.stub(), batch((HOLD, 2)), "a-secret")
+    server.holder(2)
+    server.kill()
+    running.cancel()
+
+    file.write_text('a = { token = "new-secret", quota = 5 }')
+    server.start("--tokens", file)
+    reply = joined(send(server.stub(), batch(*[(NORMAL, 3)] * 4), "new-secret"))
+    assert reply.statuses == [pb.STATUS_OK] * 2 + [pb.STATUS_SKIPPED] * 2
+    assert server.calls == [1, 1, 2, 3, 3]
+    until(lambda: "'a' has used 5 of 5 calls (2 since the server started, 0 failed)" in server.log)
+    [usage] = (tmp_path / "state" / "lpigd").iterdir()
+    assert b"secret" not in usage.read_bytes()
+
+
+def test_servers_with_one_usage_file_share_each_quota_and_refunds_return_to_it(tmp_path):
+    (file := tmp_path / "tokens").write_text('a = { token = "a-secret", quota = 10 }')
+    one, other = (Accounts(file, None, tmp_path / "usage").named("a") for _ in range(2))
+    assert [one.charge(7), other.charge(7), one.charge(1), one.charge(-2), other.charge(7)] == [7, 3, 0, -2, 2]
+
+
+def test_no_call_is_made_on_a_quota_that_cannot_be_recorded(host, tmp_path):
+    file, usage = tmp_path / "tokens", tmp_path / "usage"
+    file.write_text('a = { token = "a-secret", quota = 5 }\nb = "b-secret"')
+    server = host().start("--tokens", file, "--usage", usage)
+    recorded = usage.read_bytes()
+    usage.write_text("not a database" * 100)
+    assert "cannot be recorded" in refuse_to_serve(host, ServeSettings("127.0.0.1:0", tokens=file, usage=usage))
+    stub = server.stub()
+    assert joined(send(stub, batch((NORMAL, 1)), "a-secret")).statuses == [pb.STATUS_SKIPPED]
+    with pytest.raises(grpc.RpcError, match="cannot record"):
+        joined(send(stub, batch((NORMAL, 1)), "a-secret"))
+    assert joined(send(stub, batch((NORMAL, 2)), "b-secret")).statuses == [pb.STATUS_OK]
+    usage.write_bytes(recorded)
+    assert joined(send(stub, batch((NORMAL, 3)), "a-secret")).statuses == [pb.STATUS_OK]
+    assert server.calls == [2, 3]
+
+
+def test_tokens_without_quotas_write_nothing(tmp_path):
+    (file := tmp_path / "tokens").write_text('a = "a-secret"')
+    assert Accounts(file, None).named("a").charge(3) == 3
+    assert list(tmp_path.iterdir()) == [file]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs Unix permissions")
+@pytest.mark.parametrize(
+    ("file_mode", "folder_mode", "words"),
+    [
+        (0o620, 0o700, "can be written by other users"),
+        (0o602, 0o700, "can be written by other users"),
+        (0o600, 0o770, "can be replaced by other users"),
+        (0o600, 0o777, "can be replaced by other users"),
+        (0o640, 0o755, None),
+        (0o440, 0o3777, None),  # as Kubernetes mounts a secret
+    ],
+)
+def test_a_tokens_file_that_others_can_write_is_refused_at_the_start_and_later(tmp_path, file_mode, folder_mode, words):
+    (folder := tmp_path / "real").mkdir()
+    (file := folder / "tokens").write_text('a = "a-secret"')
+    (link := tmp_path / "link").symlink_to(file)
+    running = Accounts(link, None)
+    file.chmod(file_mode)
+    folder.chmod(folder_mode)
+    running.refresh(), running.refresh()
+    assert running.broken == bool(words)
+    if words:
+        with pytest.raises(JobError, match=f"{words}.* chmod go-w"):
+            Accounts(file, None)
+        file.chmod(0o600)
+        folder.chmod(0o700)
+        running.refresh(), running.refresh()
+        assert not running.broken
+
+
+def test_renewed_certificates_serve_new_connections_and_cut_no_call(host, certificates, tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "FIRST_CONTACT_SECONDS", 0)
+    live, renewed = shutil.copytree(certificates, tmp_path / "live"), make_certificates(tmp_path / "renewed")
+    server = host().start(*tls(live), "--client-ca", live / "ca.pem")
+    url = f"grpcs://localhost:{server.port}"
+
+    def client(authority, own):
+        return {"ca": authority / "ca.pem", "cert": own / "client.pem", "key": own / "client.key"}
+
+    with connect(url, **client(certificates, certificates)) as backend:
+        backend.start(await_workers(backend, 1)[0], calls((HOLD, 1)))
+        server.holder(1)
+        shutil.copy(renewed / "server.pem", live)  # its key has yet to come
+        until(lambda: "Still using the earlier TLS files" in server.log)
+        assert describe(RunSettings(on=(url,), **client(certificates, certificates))).capacity == 1
+
+        for name in ("ca.pem", "server.key"):
+            shutil.copy(renewed / name, live)
+        until(lambda: "New connections use them" in server.log)
+        for _ in range(2):
+            assert describe(RunSettings(on=(url,), **client(renewed, renewed))).capacity == 1
+        with pytest.raises(JobError, match="not trusted"):
+            describe(RunSettings(on=(url,), **client(certificates, renewed)))
+        with pytest.raises(WorkerError, match="client certificate"):
+            describe(RunSettings(on=(url,), **client(renewed, certificates)))
+        server.release()
+        (event,) = until(lambda: backend.wait(1))
+        assert not event.replies.failures
+    server.process.terminate()
+    assert server.process.wait(60) == 0

@@ -4,14 +4,18 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+import urllib.request
 
 import grpc
 import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
 
 from lpigd_dist.service.generated import oracle_pb2 as pb
-from tests.service.hosting import HOLD, JOB, LPIGD, NORMAL, SLEEP, batch, gone, joined, send, until
+from lpigd_dist.service.generated.oracle_pb2_grpc import OracleStub
+from tests.service.hosting import HOLD, JOB, LPIGD, NORMAL, RAISE, SLEEP, batch, gone, joined, send, until
 
 
 def health(address):
@@ -140,3 +144,92 @@ def test_an_oracle_that_cannot_be_set_up_is_never_served(host):
     ended = subprocess.run(command, capture_output=True, text=True)
     assert (ended.returncode, ended.stdout) == (1, "")
     assert "no licence server" in ended.stderr
+
+
+WIDE_JOB = f"""
+data = {{ inputs = ["mode", "value"], outputs = {[f"y{number}" for number in range(400)]} }}
+oracle = {{ simulate = "model.py:simulate" }}
+parameters = {{ slope = 1, shift = 1 }}
+"""
+WIDE_MODEL = """
+import time
+
+def simulate(x, theta):
+    with open("calls", "a") as record:
+        print(x[1], file=record)
+    time.sleep(0.001)
+    return [1.0] * 400
+"""
+
+
+def unread_stream(server, value):
+    """16 MB of replies, of which the client's buffers take little."""
+    options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
+    return send(OracleStub(grpc.insecure_channel(server.address, options)), batch(*[(NORMAL, value)] * 5000))
+
+
+def await_pause(server):
+    def has_paused():
+        before = len(server.calls)
+        time.sleep(1)
+        return before == len(server.calls) > 0
+
+    until(has_paused)
+
+
+@pytest.mark.slow
+def test_a_client_that_stops_reading_gets_no_more_calls_and_is_dropped(host):
+    server = host(job=WIDE_JOB, model=WIDE_MODEL).start()
+    late = unread_stream(server, 1)
+    await_pause(server)
+    assert len(server.calls) < 4000
+    assert joined(late).statuses == [pb.STATUS_OK] * 5000
+
+    dropped = unread_stream(server, 2)
+    until(lambda: "the client read no reply for 30 s" in server.log)
+    until(lambda: server.log.count("disconnected") == 2)
+    assert server.calls.count(2) < 4000
+    with pytest.raises(grpc.RpcError) as refusal:
+        joined(dropped)
+    assert refusal.value.code() is grpc.StatusCode.UNAVAILABLE
+
+    blocking = unread_stream(server, 3)
+    until(lambda: 3 in server.calls)
+    await_pause(server)
+    server.process.terminate()
+    assert server.process.wait(60) == 0
+    assert "Traceback" not in server.log
+    blocking.cancel()
+
+
+def test_metrics_are_off_unless_asked_for(server):
+    sockets = psutil.Process(server.process.pid).net_connections()
+    assert [each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN] == [server.port]
+
+
+def test_metrics_count_each_clients_calls_and_the_load(host, tmp_path):
+    (tmp_path / "tokens").write_text("""'a "b"' = { token = "a-secret", quota = 10 }""")
+    server = host().start("--tokens", tmp_path / "tokens", "--metrics-listen", "127.0.0.1:0")
+    url = server.log.partition("Metrics at ")[2].split()[0]
+
+    def scrape():
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as answer:
+            text = answer.read().decode()
+        assert "a-secret" not in text
+        samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        assert {sample.labels.get("client") for sample in samples} == {None, 'a "b"'}
+        return {sample.labels.get("outcome", sample.name.removeprefix("lpigd_")): sample.value for sample in samples}
+
+    stub = server.stub()
+    joined(send(stub, batch((NORMAL, 1), (NORMAL, 2), (RAISE, 3)), "a-secret"))
+    running = send(stub, batch((HOLD, 4)), "a-secret")
+    server.holder(4)
+    waiting = send(stub, batch((NORMAL, 5), (NORMAL, 6)), "a-secret")
+    busy = {"answered": 2, "failed": 1, "cancelled": 0, "quota_remaining_calls": 6, "streams": 2}
+    until(lambda: scrape().items() >= (busy | {"workers": 1, "busy_workers": 1, "waiting_calls": 2}).items())
+    running.cancel()
+    joined(waiting)
+    until(lambda: scrape().items() >= {"answered": 4, "cancelled": 1, "busy_workers": 0, "streams": 0}.items())
+    assert scrape()["call_seconds_total"] > 0
+    server.process.terminate()
+    assert server.process.wait(60) == 0

@@ -41,7 +41,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("kind", "inputs", "outputs", "parameters", "along", "fingerprint", "capacity", "limits", "instance")
+    __slots__ = ("kind", "inputs", "outputs", "parameters", "along", "fingerprint", "capacity", "limits", "instance", "heartbeat_seconds")
     KIND_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class Description(_message.Message):
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     kind: Kind
     inputs: _containers.RepeatedCompositeFieldContainer[Input]
     outputs: _containers.RepeatedScalarFieldContainer[str]
@@ -60,7 +61,8 @@ class Description(_message.Message):
     capacity: int
     limits: Limits
     instance: str
-    def __init__(self, kind: _Optional[_Union[Kind, str]] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., along: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., fingerprint: _Optional[str] = ..., capacity: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., instance: _Optional[str] = ...) -> None: ...
+    heartbeat_seconds: float
+    def __init__(self, kind: _Optional[_Union[Kind, str]] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., outputs: _Optional[_Iterable[str]] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., along: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., fingerprint: _Optional[str] = ..., capacity: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., instance: _Optional[str] = ..., heartbeat_seconds: _Optional[float] = ...) -> None: ...
 
 class Input(_message.Message):
     __slots__ = ("name", "min", "max", "categories")
@@ -111,7 +113,7 @@ class Limits(_message.Message):
     def __init__(self, batch_bytes: _Optional[int] = ..., batch_calls: _Optional[int] = ..., batch_values: _Optional[int] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("inputs", "parameters", "x", "thetas", "theta_index", "along", "lines", "along_values", "fingerprint", "repeat", "timeout")
+    __slots__ = ("inputs", "parameters", "x", "thetas", "theta_index", "along", "lines", "along_values", "fingerprint", "repeat", "timeout", "heartbeat")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     X_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +125,7 @@ class Batch(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REPEAT_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedScalarFieldContainer[str]
     parameters: _containers.RepeatedScalarFieldContainer[str]
     x: _containers.RepeatedScalarFieldContainer[float]
@@ -134,7 +137,8 @@ class Batch(_message.Message):
     fingerprint: str
     repeat: int
     timeout: float
-    def __init__(self, inputs: _Optional[_Iterable[str]] = ..., parameters: _Optional[_Iterable[str]] = ..., x: _Optional[_Iterable[float]] = ..., thetas: _Optional[_Iterable[float]] = ..., theta_index: _Optional[_Iterable[int]] = ..., along: _Optional[_Iterable[str]] = ..., lines: _Optional[_Iterable[int]] = ..., along_values: _Optional[_Iterable[float]] = ..., fingerprint: _Optional[str] = ..., repeat: _Optional[int] = ..., timeout: _Optional[float] = ...) -> None: ...
+    heartbeat: bool
+    def __init__(self, inputs: _Optional[_Iterable[str]] = ..., parameters: _Optional[_Iterable[str]] = ..., x: _Optional[_Iterable[float]] = ..., thetas: _Optional[_Iterable[float]] = ..., theta_index: _Optional[_Iterable[int]] = ..., along: _Optional[_Iterable[str]] = ..., lines: _Optional[_Iterable[int]] = ..., along_values: _Optional[_Iterable[float]] = ..., fingerprint: _Optional[str] = ..., repeat: _Optional[int] = ..., timeout: _Optional[float] = ..., heartbeat: bool = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("statuses", "values", "jacobian_calls", "jacobians", "messages", "seconds", "last")

@@ -40,6 +40,8 @@ class OracleServicer(object):
         """Answers batches one after the other: read a Batch, send Replies up to one with `last` set, and repeat
         until the client closes its side. Streams run at the same time, and may be idle for hours.
         When the client cancels the stream or goes away, stop the calls of its batch.
+        Proxies cut a stream that carries no message, whatever pings its connection has. So during a long call, send
+        an empty Reply every few seconds. A client must keep reading: ours ends a stream that takes nothing for 30 s.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
