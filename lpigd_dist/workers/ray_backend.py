@@ -1,6 +1,7 @@
 """The Ray backend: an actor for each worker, on a private Ray or on a cluster that may grow and shrink."""
 
 import contextlib
+import itertools
 import logging
 import pickle
 import queue
@@ -21,14 +22,17 @@ from lpigd_dist.workers.local import SET_UP_ATTEMPTS
 from lpigd_dist.workers.process import CLOSE_SECONDS, Crashed
 from lpigd_dist.workers.protocol import Died, Finished, RunSettings
 from lpigd_dist.workers.ray_actor import THREADS, Actor, Arrival, Assignment, Report, release
+from lpigd_dist.workers.ray_autoscaler import ray_options
 from lpigd_dist.workers.ray_capacity import Capacity, private_cpus, request_of
-from lpigd_dist.workers.ray_cluster import connection
+from lpigd_dist.workers.ray_cluster import connection, is_private
 from lpigd_dist.workers.ray_shards import Handle, RayShards
 
 # How often the cluster's size is followed, and a busy worker's prints are fetched.
 TEND_SECONDS, PRINTS_SECONDS = 0.25, 2.0
 # An actor that takes longer to kill its worker process is frozen itself.
 INTERRUPT_SECONDS = 10.0
+# The pause before a full node is tried again doubles up to this.
+LONGEST_PAUSE_SECONDS = 8.0
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +42,14 @@ class _Slot:
     """A worker. Its name outlives its processes and its actors."""
 
     name: str
+    node: str | None  # where its actors must be, if that is not left to Ray
     actor: Handle = None
-    state: Literal["placing", "setting up", "idle", "busy", "cancelled", "given up"] = "placing"
+    state: Literal["no room", "placing", "setting up", "idle", "busy", "cancelled", "given up"] = "placing"
     arrival: Arrival | None = None
     generation: int = 0  # of its worker process
     failed_starts: int = 0
-    since: float = 0.0  # when it was cancelled, or last asked for prints
+    since: float = 0.0  # when it was cancelled, last asked for prints, or found its node full
+    pause: float = 0.0  # before that node is tried again
 
 
 Handler = Callable[[_Slot, Any], None]
@@ -76,7 +82,8 @@ class RayBackend:
             import ray
 
             self._ray = ray
-            self._capacity = stack.enter_context(contextlib.closing(Capacity(self._request, settings.workers)))
+            self._capacity = Capacity(self._request, settings.workers, can_grow=not is_private())
+            stack.callback(self._capacity.close)
             self._actor_class = ray.remote(Actor)
             self._shared_assignment = ray.put(self._assignment)
             stack.callback(self._end_actors)
@@ -103,8 +110,8 @@ class RayBackend:
 
     def cancel(self, worker: str) -> None:
         self._events = [event for event in self._events if event.worker != worker]
-        slot = self._slots[worker]
-        if slot.state == "busy":
+        slot = self._slots.get(worker)
+        if slot and slot.state == "busy":
             slot.state, slot.since = "cancelled", time.monotonic()
             with contextlib.suppress(WorkerError):
                 self._ask(slot, lambda *_: None, "interrupt", slot.generation)
@@ -129,6 +136,9 @@ class RayBackend:
                     handler(slot, future.result())
                 elif isinstance(error, self._ray.exceptions.OutOfMemoryError):
                     self._lose(slot, "Ray killed it for lack of memory", blameless=False)
+                elif slot.node and isinstance(error, self._ray.exceptions.ActorUnschedulableError):
+                    slot.actor, slot.state, slot.since = None, "no room", time.monotonic()
+                    slot.pause = min(2 * slot.pause or TEND_SECONDS, LONGEST_PAUSE_SECONDS)
                 else:
                     cause = str(error).strip().rpartition("\n")[2]  # the lines above are Ray's traceback
                     self._lose(slot, f"its Ray actor was lost: {cause}")
@@ -137,12 +147,13 @@ class RayBackend:
         """Follow the cluster's size, look after busy workers, and raise if there will never be one."""
         now = time.monotonic()
         self._next_tending = now + TEND_SECONDS
-        self._capacity.check(has_workers=any(slot.arrival for slot in self._slots.values()))
-        for number in range(len(self._slots), self._capacity.wanted()):
-            slot = self._slots[f"ray-{number + 1}"] = _Slot(f"ray-{number + 1}")
-            self._place(slot)
-        for slot in self._slots.values():
-            if slot.arrival and self._capacity.is_dead(slot.arrival.node):
+        self._capacity.check(
+            has_workers=any(slot.arrival for slot in self._slots.values()),
+            crowded_out={slot.state for slot in self._slots.values()} - {"given up"} == {"no room"},
+        )
+        self._fill(now)
+        for slot in list(self._slots.values()):
+            if (node := slot.arrival.node if slot.arrival else slot.node) and self._capacity.is_dead(node):
                 self._lose(slot, "its Ray node was lost")
             elif slot.state == "cancelled" and now > slot.since + INTERRUPT_SECONDS:
                 self._lose(slot, "its Ray actor is frozen")
@@ -153,19 +164,32 @@ class RayBackend:
         if self._error and given_up >= self.width() and not any(slot.arrival for slot in self._slots.values()):
             raise self._error
 
+    def _fill(self, now: float) -> None:
+        """Ask for actors where the cluster has grown, or where other jobs may have left room."""
+        names = (name for number in itertools.count(1) if (name := f"ray-{number}") not in self._slots)
+        for node in self._capacity.vacancies([slot.node for slot in self._slots.values()]):
+            slot = _Slot(next(names), node)
+            self._slots[slot.name] = slot
+            self._place(slot)
+        due = [slot for slot in self._slots.values() if slot.state == "no room" and now > slot.since + slot.pause]
+        for slot in sorted(due, key=lambda slot: slot.since)[: self._capacity.most_free()]:
+            self._place(slot)
+
     def _place(self, slot: _Slot) -> None:
-        custom = dict(self._request)
-        cpus, gpus = custom.pop("CPU", 0), custom.pop("GPU", 0)
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
         with _reaching_ray():
+            # On a full node it must fail, since an autoscaler takes even an actor that waits for one node as demand.
+            strategy = slot.node and NodeAffinitySchedulingStrategy(slot.node, soft=False, _fail_on_unavailable=True)
             options = self._actor_class.options(
-                num_cpus=cpus, num_gpus=gpus, resources=custom, max_concurrency=THREADS, max_restarts=0
+                **ray_options(self._request), scheduling_strategy=strategy, max_concurrency=THREADS, max_restarts=0
             )
             slot.actor, slot.state = options.remote(), "placing"
         self._ask(slot, lambda *_: None, "live")
         self._ask(slot, self._arrived, "arrive", self._shared_assignment)
 
     def _arrived(self, slot: _Slot, arrival: Arrival) -> None:
-        slot.arrival, ours = arrival, release()
+        slot.arrival, slot.pause, ours = arrival, 0.0, release()
         if ours and arrival.release not in (ours, None):
             self._give_up(slot, WorkerError(f"a Ray node has lpigd-dist {arrival.release}. Install {ours} there."))
         else:
@@ -212,12 +236,19 @@ class RayBackend:
             self._events.append(Died(slot.name, reason, blameless))
         elif slot.state in ("placing", "setting up"):
             slot.failed_starts += 1
-        if slot.failed_starts < SET_UP_ATTEMPTS:
+        if slot.node and self._capacity.is_dead(slot.node):
+            self._remove(slot)
+        elif slot.failed_starts < SET_UP_ATTEMPTS:
             self._kill(slot)
             self._place(slot)
         else:
             advice = "Is lpigd-dist installed on every node?"
             self._give_up(slot, WorkerError(f"a worker could not be started, because {reason}\n{advice}"))
+
+    def _remove(self, slot: _Slot) -> None:
+        if slot.actor:
+            self._kill(slot)
+        del self._slots[slot.name]
 
     def _give_up(self, slot: _Slot, error: LpigdError) -> None:
         self._retire([slot])

@@ -5,8 +5,12 @@ process in ways that `_process_kept` undoes.
 """
 
 import contextlib
+import json
 import logging
 import os
+import pkgutil
+import platform
+import re
 import secrets
 import signal
 import socket
@@ -23,6 +27,7 @@ from urllib.parse import urlsplit
 from lpigd_dist.errors import JobError, WorkerError
 from lpigd_dist.workers import ray_node
 from lpigd_dist.workers.machine import visible_gpus
+from lpigd_dist.workers.ray_release import installed_release, require_startable
 
 START_SECONDS = 120  # a start takes a few seconds; this is for a machine that is swamped
 REACH_SECONDS = 5  # Ray itself would try a wrong address for minutes
@@ -34,12 +39,22 @@ PRIVATE_OPTIONS = (
     "--include-dashboard=false",
     "--include-log-monitor=false",
     "--no-monitor",
-    '--resources={"TPU": 0}',  # on finding a TPU, Ray asks the metadata address about it
 )
 PRIVATE_SETTINGS = {
     **ray_node.LOOPBACK,
     "RAY_health_check_failure_threshold": "1000000",  # the only node may be slow, but cannot be cut off
 }
+# Ray's public settings for our own process. It reads each once, on import, into the variable named beside it.
+DRIVER_SETTINGS = {
+    # After a lost connection, Ray's next call would start a cluster with none of our settings.
+    "RAY_ENABLE_AUTO_CONNECT": (False, "ray._private.auto_init_hook:enable_auto_connect"),
+    # Under `uv run`, Ray would upload the whole working folder.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": (False, "ray._private.ray_constants:RAY_ENABLE_UV_RUN_RUNTIME_ENV"),
+    # The caller's signal handlers stay.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": (True, "ray._private.ray_constants:RAY_DISABLE_FAILURE_SIGNAL_HANDLER"),
+}
+# Ray's words for a mismatch, in which the cluster's versions come first.
+VERSIONS = re.compile(r"Ray: (\d[\w.+]*)(?:\s|\\n)+Python: (\d[\w.+]*)")
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +66,7 @@ class _SharedConnection:
         self._lock = threading.Lock()
         self._stack = contextlib.ExitStack()
         self._users = 0
+        self.is_private = False
 
     @contextmanager
     def use(self, connect: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
@@ -58,8 +74,7 @@ class _SharedConnection:
             if not _is_connected():
                 self._stack.enter_context(connect())
             if not self._users:
-                # After a lost connection, Ray's next call would start a cluster with none of our settings.
-                self._stack.enter_context(patch("ray._private.auto_init_hook.enable_auto_connect", False))
+                self._stack.enter_context(_driver_settings())
             self._users += 1
         try:
             yield
@@ -75,15 +90,21 @@ _shared = _SharedConnection()
 
 def connection(on: str, private_cpus: Callable[[], int]) -> AbstractContextManager[None]:
     """The connection for `--on ray` or `--on ray://...`. `private_cpus` is asked only if a private Ray is needed."""
+    installed_release()
     if on != "ray" and _is_connected() and not sys.modules["ray"].util.client.ray.is_connected():
         raise JobError(f'this process is already connected to another Ray than {on}. Use on="ray", or ray.shutdown().')
     address = os.environ.get("RAY_ADDRESS", "") if on == "ray" else on
     return _shared.use(lambda: private_ray(private_cpus()) if address in ("", "local") else _joined(address))
 
 
+def is_private() -> bool:
+    return _shared.is_private
+
+
 @contextmanager
 def private_ray(cpus: int) -> Iterator[None]:
     """Start a Ray that only this process can reach, connect to it, and leave nothing of it behind."""
+    require_startable()
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     folder = ray_node.new_folder()
     options = [*PRIVATE_OPTIONS, f"--num-cpus={cpus}", f"--num-gpus={len(visible_gpus())}"]
@@ -100,16 +121,16 @@ def private_ray(cpus: int) -> Iterator[None]:
             start_new_session=True,  # Ctrl-C is for the coordinator, which closes in order
         )
         try:
-            with _process_kept():
-                from ray._private import ray_constants
+            _import_ray()
             address, deadline = folder / "ray_current_cluster", time.monotonic() + START_SECONDS
             while not (address.exists() and address.read_text()):
                 if node.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise WorkerError(f"Ray did not start. Its last words:\n{log.read()[-2000:]}")
                 time.sleep(0.02)
-            # Ray sets this constant from LOOPBACK on import, which may be long past in this process.
-            with patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False), _connected(address.read_text(), token):
+            # Set through LOOPBACK, this would hold for the life of the process, which may join a cluster next.
+            loopback = patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+            with loopback, patch.object(_shared, "is_private", True), _connected(address.read_text(), token):
                 yield
         finally:
             node.communicate(b".")
@@ -140,7 +161,10 @@ def _is_connected() -> bool:
 def _joined(address: str, patience: float = REACH_SECONDS) -> AbstractContextManager[None]:
     if address != "auto":
         _reach(address, patience)
-    return _connected(address, {})
+    # Releases differ in whether they send a token by default, and in whether they can do without one.
+    has_token = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys() or ray_node.token_file().exists()
+    mode = os.environ.get("RAY_AUTH_MODE") or ("token" if has_token else "disabled")
+    return _connected(address, {"RAY_AUTH_MODE": mode})
 
 
 def _reach(address: str, patience: float) -> None:
@@ -164,23 +188,46 @@ def _reach(address: str, patience: float) -> None:
             time.sleep(0.2)
 
 
+def _import_ray() -> None:
+    with _process_kept():
+        os.environ.update({name: str(int(value)) for name, (value, _) in DRIVER_SETTINGS.items()})
+        import ray  # noqa: F401
+
+
+@contextmanager
+def _replaced(target: str, value: object) -> Iterator[None]:
+    """Replace a private name of Ray's, in those releases that have it. Joining a cluster must not depend on one."""
+    module, _, name = target.partition(":")
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, AttributeError):
+            stack.enter_context(patch.object(pkgutil.resolve_name(module), name, value))
+        yield
+
+
+@contextmanager
+def _driver_settings() -> Iterator[None]:
+    """For a caller who imported Ray before we could make its public settings."""
+    with contextlib.ExitStack() as stack:
+        for value, target in DRIVER_SETTINGS.values():
+            stack.enter_context(_replaced(target, value))
+        yield
+
+
+def _log_rays_prints(data: Mapping[str, object], *_: object, **__: object) -> None:
+    logger.debug("%s", data.get("lines"))
+
+
 @contextmanager
 def _connected(address: str, variables: Mapping[str, str]) -> Iterator[None]:
-    with _process_kept():
-        from ray._private import ray_constants, utils, worker
-    with contextlib.ExitStack() as stack:
+    _import_ray()
+    with _driver_settings(), contextlib.ExitStack() as stack:
         # Ray prints the cluster's warnings on standard output, which is for results, whatever `log_to_driver` says.
-        stack.enter_context(
-            patch.object(worker, "print_worker_logs", lambda data, *_: logger.debug("%s", data["lines"]))
-        )
-        # Under `uv run`, Ray would upload the whole working folder.
-        stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
-        # The caller's signal handlers stay.
-        stack.enter_context(patch.object(utils, "set_sigterm_handler"))
-        stack.enter_context(patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
+        stack.enter_context(_replaced("ray._private.worker:print_worker_logs", _log_rays_prints))
+        stack.enter_context(_replaced("ray._private.utils:set_sigterm_handler", lambda _: None))
         stack.callback(_disconnect)
         with _process_kept():
-            os.environ.update(variables)
+            # Without this, older releases print a note on how later ones will treat GPUs.
+            os.environ.update(variables, RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0")
             _reread_token()
             _init(address)
         yield
@@ -195,12 +242,37 @@ def _init(address: str, attempts: int = CLIENT_ATTEMPTS) -> None:
         if attempts > 1 and "Starting Ray client server failed" in str(error):
             ray.shutdown()
             return _init(address, attempts - 1)
-        cause = str(error).rpartition("Traceback (most recent call last):\n")[2]
-        cause = " ".join(line for line in cause.splitlines() if not line.startswith(" "))
         raise WorkerError(
-            f"could not join Ray at {address}: {cause}\nIt needs the cluster's RAY_AUTH_TOKEN and versions of Ray and "
-            "Python, and ray://HOST:PORT from outside the cluster."
+            f"could not join Ray at {address}: {_explained(address, str(error) or repr(error))}"
         ) from None
+
+
+def _cluster_versions(address: str, error: str) -> tuple[str, str] | None:
+    """Of Ray and Python. Releases that are far apart fail before Ray compares them, so the head is asked."""
+    if stated := VERSIONS.search(error):
+        return stated[1], stated[2]
+    if "://" not in address and address != "auto":
+        with contextlib.suppress(Exception):
+            head = pkgutil.resolve_name("ray._raylet:GcsClient")(address)
+            metadata = json.loads(head.internal_kv_get(b"CLUSTER_METADATA", b"cluster", REACH_SECONDS))
+            return metadata["ray_version"], metadata["python_version"]
+    return None
+
+
+def _explained(address: str, error: str) -> str:
+    ours = f"Ray {installed_release()} and Python {platform.python_version()}"
+    theirs = _cluster_versions(address, error)
+    if theirs and theirs != (installed_release(), platform.python_version()):
+        return (
+            f"the cluster has Ray {theirs[0]} and Python {theirs[1]}, but this process has {ours}. "
+            f"Use the cluster's Python, and: pip install 'ray[client]=={theirs[0]}'"
+        )
+    cause = error.rpartition("Traceback (most recent call last):\n")[2]
+    cause = " ".join(line for line in cause.splitlines() if not line.startswith(" "))
+    return (
+        f"{cause}\nIt needs the cluster's RAY_AUTH_TOKEN, and ray://HOST:PORT from outside the cluster. "
+        f"This process has {ours}, and the cluster must have the same."
+    )
 
 
 def _disconnect() -> None:
@@ -213,10 +285,11 @@ def _disconnect() -> None:
 
 def _reread_token() -> None:
     """Ray keeps the first token that it reads for the life of the process."""
-    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+    with contextlib.suppress(ImportError, AttributeError):  # only a private Ray needs this, and its releases have it
+        from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager

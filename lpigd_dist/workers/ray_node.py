@@ -13,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from lpigd_dist.workers import ray_release
 from lpigd_dist.workers.keeper import PR_SET_CHILD_SUBREAPER, kill_tree, prctl, reap
 from lpigd_dist.workers.machine import available_cpus
 
@@ -46,8 +47,15 @@ def new_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="lpigd-", dir=None if short else "/tmp"))
 
 
+def token_file() -> Path:
+    """Where Ray looks for a token that is not in the environment."""
+    return Path.home() / ".ray" / "auth_token"
+
+
 def main(options: list[str]) -> int:
     """Run `ray start` below this process, which stays to clear up. The user's options come last, and so win."""
+    if refused := ray_release.main():
+        return refused
     owned = os.environ.pop(FOLDER_VARIABLE, None)
     folder = Path(owned) if owned else new_folder()
     stops: list[int] = []
@@ -72,8 +80,10 @@ def _environment(folder: Path) -> dict[str, str]:
     # Without this file in the home folder, Ray asks the cloud providers' metadata addresses where it is running.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     home = {"HOME": str(folder), HOME_VARIABLE: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
-    token = Path.home() / ".ray" / "auth_token"
-    defaults = HEALTH_CHECKS | ({"RAY_AUTH_TOKEN_PATH": str(token)} if token.exists() else {})
+    # Older releases ignore a token unless they are told to demand it.
+    defaults = HEALTH_CHECKS | {"RAY_AUTH_MODE": "token"}
+    if token_file().exists():
+        defaults["RAY_AUTH_TOKEN_PATH"] = str(token_file())
     return {**defaults, **os.environ, **QUIET, **home}
 
 

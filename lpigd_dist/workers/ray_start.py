@@ -1,6 +1,7 @@
 """`ray start`, less what it has no option to turn off. `ray_node` runs this in a process of its own.
 
-These changes reach into Ray's private modules. The tests that trace a node's sockets show whether they still hold.
+These changes reach into Ray's private modules. So they run only on the releases that `ray_release` names, on which
+tests have traced a node's sockets.
 """
 
 import os
@@ -47,6 +48,8 @@ def trim(parameters: Any, head: bool) -> None:
     look_up = services.get_node_ip_address
     services.get_node_ip_address = lambda address=None: parameters.node_ip_address or look_up(address)
     os.environ.update(LOOPBACK)  # the node's processes are told where to listen, so for them it ends that look-up alone
+    # On finding a TPU, or in older releases any of several other devices, Ray asks the metadata address about it.
+    parameters.resources = {"TPU": 0, **(parameters.resources or {})}
     if not any(option.startswith("--ray-client-server-port") for option in sys.argv):
         parameters.ray_client_server_port = None  # its default port is fixed
     if parameters.include_dashboard is False:

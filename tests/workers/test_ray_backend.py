@@ -63,6 +63,12 @@ def test_each_call_has_its_own_gpu_and_the_callers_ray_is_left_running():
     until(lambda: ray.available_resources().get("GPU") == 2)
 
 
+def test_parts_of_gpus_are_counted_as_ray_places_them(folder):
+    with contextlib.closing(open_backend(actor(folder), RunSettings(on=("ray",), cpus=0.5, gpus=0.6))) as backend:
+        until(lambda: len(backend.workers()) == 2, backend.wait)
+        assert backend.width() == 2  # although 2 GPUs hold 0.6 three times
+
+
 @pytest.mark.parametrize("asked", [{"cpus": 5}, {"gpus": 3}, {"resources": {"licence": 1}}])
 def test_a_request_that_no_node_can_hold_is_an_error(asked, folder):
     with pytest.raises(JobError, match=r"which no Ray node has\. The nodes have CPU = 4"):

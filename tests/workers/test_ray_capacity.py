@@ -16,6 +16,8 @@ NODES = [{"CPU": 0}, {"CPU": 7, "GPU": 2, "licence": 0.3}, {"CPU": 5}]
         (RunSettings(cpus=4), 2),
         (RunSettings(cpus=8), 0),
         (RunSettings(gpus=0.5), 4),
+        (RunSettings(gpus=0.4), 4),  # two on each device; what is left of both makes no fifth
+        (RunSettings(gpus=0.6), 2),
         (RunSettings(gpus=1.5), 1),
         (RunSettings(resources={"licence": 0.1}), 3),
     ],

@@ -51,18 +51,44 @@ print(json.dumps({
 
 
 def test_a_private_ray_stays_on_loopback_and_leaves_nothing(tmp_path):
+    trace_private_ray(sys.executable, tmp_path)
+
+
+def addresses_in(trace):
+    """Older releases find a free port by binding it on every interface. That counts only if they then listen there."""
+    addresses, wildcards = [], set()
+    for thread, call, descriptor, rest in re.findall(r"^(\d+) +(\w+)\((\d+)(.*)", trace, re.MULTILINE):
+        found = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', rest)
+        if call == "bind":
+            wildcards.discard((thread, descriptor))
+        if call == "bind" and found == ["0.0.0.0"]:
+            wildcards.add((thread, descriptor))
+        else:
+            addresses += ["0.0.0.0"] if call == "listen" and (thread, descriptor) in wildcards else found
+    return addresses
+
+
+def trace_private_ray(python, tmp_path):
     if not shutil.which("strace") or not shutil.which("ip") or subprocess.run(["unshare", "-n", "true"]).returncode:
         pytest.skip("needs strace, iproute2 and the right to make a network namespace")
     (home := tmp_path / "home").mkdir()
     # A second interface, for Ray to listen on if it would. No route leads anywhere.
     network = "ip link set lo up; ip link add eth0 up type veth peer eth1; ip address add 10.0.0.1/32 dev eth0"
-    trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmmsg", "-o", tmp_path / "trace"]
-    command = ["unshare", "-n", "sh", "-ec", f'{network}; exec "$@"', "-", *trace, sys.executable, "-c", ROUND, "end"]
+    trace = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-e",
+        "trace=connect,bind,listen,sendto,sendmmsg",
+        "-o",
+        tmp_path / "trace",
+    ]
+    command = ["unshare", "-n", "sh", "-ec", f'{network}; exec "$@"', "-", *trace, python, "-c", ROUND, "end"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     output = subprocess.check_output(command, env=environment | {"HOME": str(home)})
 
     assert json.loads(output) == {"values": [1, 0], "state kept": True, "children": 0, "folder left": False}
-    addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())
+    addresses = addresses_in((tmp_path / "trace").read_text())
     assert {"127.0.0.1"} <= set(addresses) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert not list(home.iterdir())
 

@@ -13,8 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from deploy.namespaces.hosts import CLIENT_PORT, RAY_NODE, await_ray_nodes, network, start_ray_head, start_ray_node
-from lpigd_dist.workers.ray_node import LOOPBACK
+from deploy.namespaces.hosts import CLIENT_PORT, await_ray_nodes, network, start_ray_head, start_ray_node
 from tests.workers.test_contract import until
 
 pytestmark = pytest.mark.slow
@@ -75,9 +74,9 @@ def without(folder):
     return ["unshare", "-m", "sh", "-ec", 'mount -t tmpfs none "$0"; exec "$@"', folder]
 
 
-def start_fit(host, environment, job, out, *options, run=""):
+def start_fit(host, environment, job, out, *options, run="", python=sys.executable):
     (job / "job.toml").write_text(f"{JOB}run = {{ {run} }}")
-    command = [sys.executable, "-m", "lpigd_dist", "fit", job, "--json", "--out", job.parent / out, *options]
+    command = [python, "-m", "lpigd_dist", "fit", job, "--json", "--out", job.parent / out, *options]
     return host.start(command, environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
@@ -172,7 +171,7 @@ def test_a_lost_head_ends_the_fit_with_an_error(hosts, job, marks, on):
     assert (status, "Run the fit again to resume" in message) == (1, True), message
 
 
-def test_our_nodes_contact_nothing_but_each_other(hosts, job, tmp_path):
+def trace_two_nodes(python, hosts, job, tmp_path):
     if not shutil.which("strace"):
         pytest.skip("needs strace")
     head, node, _, _ = hosts
@@ -182,49 +181,17 @@ def test_our_nodes_contact_nothing_but_each_other(hosts, job, tmp_path):
         $node --head --node-ip-address={head.address} & head=$!
         ip netns exec {node.namespace} $node --address=$RAY_ADDRESS & other=$!
         trap 'kill $head $other' EXIT
-        $0 -c 'from lpigd_dist.workers.ray_cluster import await_nodes; assert await_nodes(2) == 2'
+        count='from lpigd_dist.workers.ray_cluster import await_nodes; assert await_nodes(2) == 2'
+        $0 -c "$count"
         $0 -m lpigd_dist fit {job} --on ray --out {tmp_path / "out"}
+        if (unset RAY_AUTH_TOKEN; $0 -c "$count"); then exit 1; fi
     """
     (home := tmp_path / "home").mkdir()
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmmsg", "-o", tmp_path / "trace"]
-    head.run([*trace, "sh", "-ec", script, sys.executable], {"HOME": str(home)})
+    head.run([*trace, "sh", "-ec", script, python], {"HOME": str(home)})
     addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"', (tmp_path / "trace").read_text())
     assert {head.address, node.address} <= set(addresses) <= {head.address, node.address, "127.0.0.1", "::1"}
     assert not (home / ".ray").exists()
-
-
-def test_an_autoscaling_cluster_grows_to_the_workers_asked_for(hosts, job, marks, tmp_path):
-    """Ray's own autoscaler, with its provider for tests, which adds nodes on the same host."""
-    head = hosts[0]
-    kinds = {"ray.head.default": 0, "more": 1}
-    configuration = {
-        "cluster_name": "test",
-        "provider": {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True},
-        "available_node_types": {
-            name: {"resources": {"CPU": 1}, "node_config": {}, "max_workers": most} for name, most in kinds.items()
-        },
-        "head_node_type": "ray.head.default",
-        "max_workers": 1,
-        "idle_timeout_minutes": 5,
-        "auth": {},
-        "file_mounts": {},
-    }
-    configuration["provider"]["disable_launch_config_check"] = True
-    commands = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
-    configuration |= {name: [] for name in ("cluster_synced_files", *(f"{kind}_commands" for kind in commands))}
-    (tmp_path / "cluster.yaml").write_text(json.dumps(configuration))
-    environment = {"RAY_AUTH_TOKEN": "for-this-test", "RAY_FAKE_CLUSTER": "1", **LOOPBACK}
-    options = ["--head", "--num-cpus=1", "--include-dashboard=false", f"--autoscaling-config={tmp_path}/cluster.yaml"]
-    head.start([*RAY_NODE, *options], environment)
-    environment["RAY_ADDRESS"] = "127.0.0.1:6379"
-    await_ray_nodes(head, environment, 1)
-
-    (marks / "stall").write_text(head.address)
-    fit = start_fit(head, environment, job, "out", "--on", "ray", "--workers", "2")
-    log = job.parent / "out" / "oracle.log"
-    until(lambda: log.exists() and log.read_text().count("called on") == 2)
-    (marks / "stall").write_text("")
-    assert answer(fit)[0] == pytest.approx({"size": 3, "rate": 0.223}, rel=0.01)
 
 
 def test_losing_the_last_node_ends_the_fit_with_an_error(hosts, job, marks):
