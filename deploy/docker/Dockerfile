@@ -7,7 +7,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf 
 
 COPY constraints.txt /etc/lpigd/constraints.txt
 RUN --mount=type=bind,target=/source \
-    pip install --no-cache-dir --constraint /etc/lpigd/constraints.txt "/source[kubernetes,umbridge]"
+    pip install --no-cache-dir --constraint /etc/lpigd/constraints.txt "/source[fmu,kubernetes,umbridge]"
+COPY --chmod=755 deploy/kubernetes/rayjob-entrypoint /usr/local/bin/
 
 # Without that file in the home folder, Ray asks the cloud providers' metadata addresses where it is running.
 RUN useradd --uid 1000 --create-home lpigd \

@@ -13,12 +13,20 @@ kind: RayJob
 metadata:
   name: lpigd-fit
 spec:
-  entrypoint: lpigd fit /job/job.toml --on ray --out /out/fit
+  jobId: lpigd-fit
+  # The cluster grows until it holds --workers.
+  entrypoint: rayjob-entrypoint lpigd-fit fit /job/job.toml --on ray --workers 64 --out /out/fit
   backoffLimit: 3  # each retry has a new cluster, and resumes from the journal on the volume
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}  # the operator makes a fresh token
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      idleTimeoutSeconds: 300  # the first workers must still be there when the fit has read its data
+      securityContext: &container-security
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"  # the coordinator runs here, and no calls
@@ -40,9 +48,7 @@ spec:
               resources:
                 requests: {cpu: "2", memory: 6Gi}
                 limits: {cpu: "2", memory: 6Gi}
-              securityContext: &container-security
-                allowPrivilegeEscalation: false
-                capabilities: {drop: [ALL]}
+              securityContext: *container-security
               volumeMounts:
                 - {name: out, mountPath: /out}
           volumes:
@@ -64,3 +70,16 @@ spec:
                   requests: {cpu: "8", memory: 8Gi}
                   limits: {cpu: "8", memory: 8Gi}
                 securityContext: *container-security
+  # The operator's own submitter has no security context, so a restricted namespace rejects it.
+  submitterPodTemplate:
+    spec:
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      securityContext: *pod-security
+      containers:
+        - name: submitter
+          image: *image
+          resources:
+            requests: {cpu: 500m, memory: 256Mi}
+            limits: {cpu: "1", memory: 1Gi}
+          securityContext: *container-security

@@ -19,6 +19,21 @@ for option in "$@"; do
     [[ $option == --fresh && $restarts -gt 0 ]] || options+=("$option")
 done
 
+# A Ray that we may not start is an error now, and not after a wait for its nodes.
+python -m lpigd_dist.workers.ray_release
+
+# A call has `cpus` on one node. Left to itself, a solver's mpirun would read the allocation instead: it would find one
+# slot a node, start ranks on other nodes, and bind every call to the same cores. Your own settings win.
+mpi_defaults=(
+    OMPI_MCA_{ras,plm}"=^slurm" OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_hwloc_base_binding_policy=none # Open MPI 4
+    PRTE_MCA_{ras,plm}"=^slurm" PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe                        # Open MPI 5
+    PRTE_MCA_hwloc_default_binding_policy=none
+    HYDRA_RMK=user HYDRA_LAUNCHER=fork                                                                    # MPICH
+)
+for setting in "${mpi_defaults[@]}"; do
+    [[ -v ${setting%%=*} ]] || export "${setting?}"
+done
+
 # In the environment, and never on a command line, where other users could read it.
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token

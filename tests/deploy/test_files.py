@@ -2,10 +2,12 @@
 
 import importlib.util
 import json
+import os
 import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -33,7 +35,7 @@ ARGUMENTS = {
     "compose oracle": COMPOSE["oracle-a"]["command"],
     "compose coordinator": COMPOSE["coordinator"]["command"],
     "deployment": ORACLE["args"],
-    "ray job": shlex.split(RAY_JOB["spec"]["entrypoint"])[1:],
+    "ray job": shlex.split(RAY_JOB["spec"]["entrypoint"])[2:],
     "unit": shlex.split(re.search("^ExecStart=(.*)", UNIT, re.MULTILINE)[1])[1:],
 }
 
@@ -66,6 +68,20 @@ def test_the_ray_job_has_our_health_checks_and_the_images_ray():
     assert re.search(
         rf"^ray(\[.*\])?=={re.escape(CLUSTER['rayVersion'])}\s", (DEPLOY.parent / "constraints.txt").read_text(), re.M
     )
+
+
+def test_the_ray_job_can_grow_to_its_workers():
+    [group] = CLUSTER["workerGroupSpecs"]
+    cpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["cpu"])
+    workers = int(ARGUMENTS["ray job"][ARGUMENTS["ray job"].index("--workers") + 1])
+    assert CLUSTER["enableInTreeAutoscaling"]
+    assert group["replicas"] * cpus < workers <= group["maxReplicas"] * cpus
+
+
+def test_the_image_has_every_extra_that_a_job_can_need():
+    extras = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    installed = re.search(r"/source\[(.*)\]", (DEPLOY / "docker/Dockerfile").read_text())[1]
+    assert {"fmu", "kubernetes", "umbridge"} <= set(installed.split(",")) <= extras.keys()
 
 
 def test_the_forecast_of_busy_workers_meets_its_efficiency():
@@ -145,17 +161,33 @@ def test_the_units_server_serves_a_named_token_and_stops_cleanly(hosts, moved, t
 
 
 @pytest.mark.slow
-def test_the_ray_jobs_entrypoint_runs_through_rays_job_server(hosts, moved, marks, tmp_path):  # noqa: F811
+def test_the_ray_jobs_entrypoint_runs_through_rays_job_server(hosts, job, marks, tmp_path):  # noqa: F811
     if not importlib.util.find_spec("aiohttp_cors"):
         pytest.skip("needs the extra `kubernetes`, for Ray's job server")
     head, node = hosts[:2]
-    environment = {"RAY_AUTH_TOKEN": "for-this-test", "HOME": str(tmp_path)}
+    path = f"{DEPLOY / 'kubernetes'}{os.pathsep}{os.environ['PATH']}"
+    environment = {"RAY_AUTH_TOKEN": "for-this-test", "HOME": str(tmp_path), "PATH": path}
     options = [f"--{name}={value}" for name, value in CLUSTER["headGroupSpec"]["rayStartParams"].items()]
     head.start([*RAY_NODE, "--head", f"--node-ip-address={head.address}", *options], environment)
     joining = environment | {"RAY_ADDRESS": f"{head.address}:6379"}
     start_ray_node(node, joining)
     await_ray_nodes(head, joining, 2)
-    submit = [Path(sys.executable).with_name("ray"), "job", "submit", "--address", "http://127.0.0.1:8265", "--"]
-    head.run([*submit, *moved(ARGUMENTS["ray job"])], environment)
+    entrypoint = RAY_JOB["spec"]["entrypoint"].replace(" /job", f" {job}").replace(" /out", f" {tmp_path}/out")
+    assert entrypoint.split()[1] == RAY_JOB["spec"]["jobId"]
+
+    def outcome(name):
+        """Submit as the operator's submitter does. The operator retries a job only if it is FAILED."""
+        words = entrypoint.replace(RAY_JOB["spec"]["jobId"], name).split()
+        ray, address = [Path(sys.executable).with_name("ray"), "job"], ["--address", "http://127.0.0.1:8265"]
+        head.run([*ray, "submit", *address, "--submission-id", name, "--no-wait", "--", *words], environment)
+        log = head.run([*ray, "logs", *address, "--follow", name], environment)
+        return re.search("succeeded|stopped|failed", head.run([*ray, "status", *address, name], environment))[0], log
+
+    assert outcome("good")[0] == "succeeded"
     assert json.loads((tmp_path / "out/fit/result.json").read_text())["parameters"] == FITTED
     assert [mark.name for mark in marks.iterdir()] == [node.address]
+    (job / "model.py").write_text("def simulate(x, theta):\n    raise RuntimeError('no licence')")
+    assert outcome("broken")[0] == "failed"
+    (job / "data.csv").unlink()
+    status, log = outcome("mistaken")
+    assert (status, "data.csv" in log) == ("stopped", True)

@@ -87,8 +87,8 @@ def slurm(hosts):  # noqa: F811
         yield run
 
 
-def submit(slurm, folder, *options):
-    (folder / "job.toml").write_text(JOB)
+def submit(slurm, folder, *options, text=JOB):
+    (folder / "job.toml").write_text(text)
     sbatch = ["sbatch", "--parsable", f"--chdir={folder.parent}", "--output=log", "--cpus-per-task=1", *options]
     return slurm(*sbatch, SCRIPT, folder / "job.toml", "--out", "out", "--fresh")
 
@@ -148,3 +148,39 @@ def test_a_fit_uses_every_node_of_the_allocation(slurm, hosts, job, marks):  # n
     result = finish(slurm, number, job)
     assert (result["parameters"], result["stderr"]) == undisturbed
     until(lambda: only_daemons(hosts))
+
+
+# Each rank notes the host that it is on, and the cores that it may use. The first solves.
+SOLVER = """#!/bin/sh
+echo "$(readlink /proc/self/ns/net) $1 $(nproc)" >> {marks}/ranks
+if [ "${{OMPI_COMM_WORLD_RANK:-$PMI_RANK}}" = 0 ]; then awk "BEGIN {{ printf \\"%.17g\\", $2 * $3 }}"; fi
+"""
+MPI_JOB = """
+data = { file = "data.csv", inputs = ["t"], outputs = ["y"] }
+oracle = { command = ["sh", "launch.sh", "{{t}}", "{{slope}}"], files = ["launch.sh", "solver.sh"] }
+parameters = { slope = 1.0 }
+method = { nodes = "all" }
+run = { cpus = 2 }
+"""
+# The first call on each node waits for the other's, so that both nodes take part.
+LAUNCH = """
+here=$(readlink /proc/self/ns/net)
+touch "{marks}/$here"
+while [ "$(ls {marks} | grep -c net)" -lt 2 ]; do sleep 0.1; done
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+exec env -u OMP_NUM_THREADS mpirun -np 2 sh solver.sh "$here" "$@"
+"""
+
+
+def test_a_solvers_mpirun_starts_its_ranks_unbound_on_the_calls_own_node(slurm, job, marks):  # noqa: F811
+    if not shutil.which("mpirun"):
+        pytest.skip("needs mpirun")
+    (job / "solver.sh").write_text(SOLVER.format(marks=marks))
+    (job / "launch.sh").write_text(LAUNCH.format(marks=marks))
+    (job / "data.csv").write_text("t,y\n1,2.1\n2,3.9\n3,6.1\n")
+    number = submit(slurm, job, "--nodes=2", "--cpus-per-task=2", text=MPI_JOB)
+    result = finish(slurm, number, job)
+    assert result["parameters"]["slope"] == pytest.approx(28.2 / 14, abs=0.1 * result["stderr"]["slope"])
+    ranks = [line.split() for line in (marks / "ranks").read_text().splitlines()]
+    assert len({caller for _, caller, _ in ranks}) == 2
+    assert all(host == caller and int(cores) == len(os.sched_getaffinity(0)) for host, caller, cores in ranks)
