@@ -86,7 +86,10 @@ def name_arrays(x: Any, y: Any, keys: Mapping[str, Any]) -> Arrays:
 
 def _holds(cells: Any, kinds: str) -> bool:
     """Whether NumPy sees these cells as one of these kinds of type."""
-    return not isinstance(cells, pl.Series) and np.asarray(cells).dtype.kind in kinds
+    try:
+        return not isinstance(cells, pl.Series) and np.asarray(cells).dtype.kind in kinds
+    except ValueError:  # rows of unequal length, which are refused when they are read
+        return False
 
 
 def _same(name: str, cells: Any, other: Any) -> bool:
@@ -183,7 +186,10 @@ def _columns(values: Any, argument: str, names: Any) -> Columns:
     if isinstance(values, pl.DataFrame):
         return [(cells.name, cells) for cells in values]
     if isinstance(values, Mapping):
-        return [(str(name), cells if np.ndim(cells) else [cells]) for name, cells in values.items()]
+        return [
+            (str(name), cells if isinstance(cells, list | tuple) or np.ndim(cells) else [cells])
+            for name, cells in values.items()
+        ]
     if isinstance(values, np.ndarray) and values.dtype.names:
         return [(name, values[name]) for name in values.dtype.names]
     if hasattr(values, "columns") and any(isinstance(name, str) for name in values.columns):
@@ -219,7 +225,10 @@ def _series(name: str, cells: Any) -> pl.Series:
     if isinstance(cells, pl.Series):
         return cells.alias("")
     _refuse_units(name, cells)
-    array = np.asarray(cells)
+    try:
+        array = np.asarray(cells)
+    except ValueError:
+        raise JobError(f"The data: column {name!r} holds lists. Convert it to one real number a row.") from None
     if array.ndim != 1 or array.dtype.kind not in "biufOUTMm":
         raise JobError(f"The data: column {name!r} holds {array.dtype}. Convert it to one real number a row.")
     if array.dtype.kind in "Mm":

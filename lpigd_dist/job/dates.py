@@ -1,6 +1,7 @@
 """Dates and clock times, as microseconds since 1970 in UTC and then as numbers in the job's unit."""
 
 import datetime
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,18 +19,20 @@ EPOCH = datetime.datetime(1970, 1, 1)
 CLOCK_DAY = (datetime.datetime(1899, 12, 31) - EPOCH).days * DAY
 SERIAL_ZERO = CLOCK_DAY - DAY  # spreadsheets count days from here, since they take 1900 for a leap year
 SERIALS = (20_000, 80_000)  # the years 1954 to 2119; other numbers are more likely to be something else
-FIRST_YEAR = 1000  # %Y also reads the 21 of 1/2/21, which is no year of measurements
+YEARS = (1000, 9998)  # %Y also reads the 21 of 1/2/21, and databases write 9999 for no date
+CENTURY_IN_DOUBT = (datetime.datetime(2050, 1, 1) - EPOCH).days * DAY  # %y takes 50 to 68 for years from here on
 
 PARTS = (
-    r"^(?<date>.*?)(?:(?:^|[t\s,_]+)(?<hour>\d{1,4}):(?<minute>[0-5]\d)(?::(?<second>(?:[0-5]\d|60)(?:[.,]\d+)?))?"
-    r"\s*(?:(?<half>[ap])\.?m\.?)?\s*(?<zone>(?:z|utc|gmt)?(?:(?<sign>[-+])(?<hours>\d\d?):?(?<minutes>\d\d)?)?))?$"
+    r"^(?<date>.*?)(?:(?:^|[t\s,_]+)(?<hour>[0-9]{1,4}):(?<minute>[0-5][0-9])"
+    r"(?::(?<second>(?:[0-5][0-9]|60)(?:[.,][0-9]+)?))?\s*(?:(?<half>[ap])\.?m\.?)?\s*"
+    r"(?<zone>(?:z|utc|gmt)?(?:(?<sign>[-+])(?<hours>[0-9][0-9]?):?(?<minutes>[0-9][0-9])?)?))?$"
 )
 WEEKDAY = r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+"
-# These formats read a date whose punctuation has become spaces.
-CLEAR = ("%Y %m %d", "%d %B %Y", "%B %d %Y", "%Y %B %d", "%d %B %y", "%B %d %y", "%d%B%Y", "%Y %m", "%m %Y", "%B %Y")
+# These formats read a date whose punctuation has become dashes. A space would also match where there is none.
+CLEAR = ("%Y-%m-%d", "%d-%B-%Y", "%B-%d-%Y", "%Y-%B-%d", "%d%B%Y", "%d-%B-%y", "%B-%d-%y", "%d%B%y")
 WHOLE = r"^(\d+)\.0$"  # how a column of floats spells 20210301
 COMPACT = r"^(\d{4})(\d\d)(\d\d)t?(\d\d)(\d\d)(\d\d)?(z?)$"
-ORDERS = {"day": ("%d %m %Y", "%d %m %y"), "month": ("%m %d %Y", "%m %d %y")}
+ORDERS = {"day": ("%d-%m-%Y", "%d-%m-%y"), "month": ("%m-%d-%Y", "%m-%d-%y")}
 
 
 @dataclass(frozen=True)
@@ -93,8 +96,11 @@ def _is_clock(moment: int) -> bool:
 
 def _since(column: Column, table: DateTable, earliest: int, dated: bool) -> int:
     where = f"[data] dates.{column.name}.since is {table.since!r}"
+    cell = _alone(table.since or "", column.name)
+    if re.match(r"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d", table.since or ""):  # TOML and results write it so, in any format
+        table = table.model_copy(update={"format": None})
     try:
-        since, since_dated = _moments(_alone(table.since or "", column.name), table, ())
+        since, since_dated = _moments(cell, table, ())
         origin = since.moments[0]
     except JobError:
         origin = None
@@ -147,21 +153,28 @@ def _from_text(column: Column, text: pl.Series, table: DateTable) -> tuple[pl.Se
         milliseconds = (blanked(serials, ~serials.is_between(*SERIALS)) * 86_400_000).round().cast(pl.Int64)
         moments = moments.fill_null(milliseconds * 1000 + SERIAL_ZERO)
     dated = (given > CLOCK_DAY + DAY) | (given < CLOCK_DAY) | (moments.is_not_null() & (date != ""))
-    return given.fill_null(moments), table, bool(dated.any())
+    moments = given.fill_null(moments)
+    if (row := first((moments >= CENTURY_IN_DOUBT) & ~text.str.contains(r"\d{4}"))) is not None:
+        column.refuse(row, "does not say its century. Write the years with four digits.")
+    return moments, table, bool(dated.any())
 
 
 def _parts(text: pl.Series) -> pl.DataFrame:
     """The groups of `PARTS`."""
     text = text.str.replace(WHOLE, "$1").str.replace(COMPACT, "$1-$2-$3 $4:$5:$6$7")
+    text = text.str.replace(r"^(\d\d[a-z]{3}\d+):", "$1 ")  # SAS joins date and time with a colon
+    text = text.str.replace(r" (\d+:[\d:]+) (\d{4})$", " $2 $1")  # C's ctime puts the year last
     return text.str.replace(r"(:\d\d):(z?)$", "$1$2").str.extract_groups(PARTS).struct.unnest()
 
 
 def _without_punctuation(dates: pl.Series) -> pl.Series:
     # The decimal year 2021.5 is not May, and Mar 21 lacks either its year or its day.
-    dates = dates.str.replace(r"^(\d{4})(\d\d)(\d\d)$", "$1 $2 $3")
+    dates = dates.str.replace(r"^(\d{4})(\d\d)(\d\d)$", "$1-$2-$3")
     dates = blanked(dates, dates.str.contains(r"^\d+[.,]?\d*$|^[a-z]+\W*\d{1,3}$"))
     dates = dates.str.replace(WEEKDAY, "").str.replace(r"(\d)(st|nd|rd|th)\b", "$1").str.replace(r"sept\b", "sep")
-    return dates.str.replace_all(r"[-/.,\s年月日]+", " ").str.strip_chars()
+    dates = dates.str.replace_all(r"[-/.,\s年月日]+", "-").str.strip_chars("-")
+    # A month without a day stands for its first.
+    return dates.str.replace(r"^([a-z]+|\d\d?)-(\d{4})$", "$2-$1").str.replace(r"^(\d{4}-([a-z]+|\d\d?))$", "$1-1")
 
 
 def _by_format(text: pl.Series, spelling: str | None) -> pl.Series:
@@ -184,7 +197,7 @@ def _by_format(text: pl.Series, spelling: str | None) -> pl.Series:
 
 def _strptime(text: pl.Series, spelling: str) -> pl.Series:
     moments = text.str.to_datetime(spelling, strict=False, time_unit="us")
-    return blanked(moments.dt.epoch("us"), ~moments.dt.year().is_between(FIRST_YEAR, 9999))
+    return blanked(moments.dt.epoch("us"), ~moments.dt.year().is_between(*YEARS))
 
 
 def _time_of_day(parts: pl.DataFrame) -> pl.Series:

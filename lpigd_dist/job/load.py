@@ -135,7 +135,8 @@ def _read_toml(source: Source) -> dict[str, Any]:
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise JobError(f"{source.path} is not valid TOML: {str(error)[:300]}. Correct that line.") from None
+        pasted = " The file has no-break spaces; make them plain ones." if "\u00a0" in source.text else ""
+        raise JobError(f"{source.path} is not valid TOML: {str(error)[:300]}. Correct that line.{pasted}") from None
     level: list[Any] = [written]
     for _ in range(DEEPEST):
         nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))

@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -27,7 +28,8 @@ SECONDS_IN = {
     "weeks": 7 * 86_400,
     "years": 365.25 * 86_400,
 }
-LONGEST_CONDITION = 2000  # characters; polars overflows its stack on a far longer chain of operators
+MOST_TERMS = 200  # names and operators in a condition; polars' time to read one grows with the cube of their number
+QUOTED = r"'[^']*'|\"[^\"]*\""
 
 
 def _not_a_flag(value: object) -> object:
@@ -78,12 +80,12 @@ def _moment_as_text(value: object) -> object:
 
 
 def _condition(text: str) -> str:
-    if len(text) > LONGEST_CONDITION:
-        raise ValueError(f"it is longer than {LONGEST_CONDITION:,} characters. Mark the rows in a column instead")
+    if len(re.findall(r"[-+*/%|&^<>=:]+|[a-zA-Z_]\w*", re.sub(QUOTED, "", text))) > MOST_TERMS:
+        raise ValueError(f"it has over {MOST_TERMS} names and operators. Use IN (...), or mark the rows in a column")
     try:
         pl.sql_expr(text)
     except pl.exceptions.PolarsError as error:
-        reason = str(error).partition("\n")[0]
+        reason = str(error).partition("\n")[0][:300]
         raise ValueError(f"{reason}. Give a SQL condition, such as dose = 0 AND flag <> 'bad'") from None
     return text
 

@@ -125,6 +125,8 @@ def test_a_unit_is_not_dropped():
         ({"x": X * 1j}, "complex"),
         ({"y": Y + 1j, "transform": "log"}, "does not apply to complex"),
         ({"y": {"a": Y + 1j, "b": Y}}, "'a' is complex, but 'b' is not"),
+        ({"y": [[1], [1, 2], [3]], "outputs": ["a", "b"]}, "differ in length"),
+        ({"x": {"a": [[1], [1, 2], [3]]}}, "holds lists"),
         ({"x": [], "y": []}, "no rows"),
         ({"x": "data.csv"}, "Read the file"),
         ({"x": [1, np.inf, 2]}, "row 1, column 'x': inf is not a finite number"),

@@ -35,7 +35,17 @@ def test_any_spelling_of_a_date_gives_the_same_numbers(read, spelling):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["%FT%T", "%F %T.%fZ", "%d/%m/%Y %-H:%M", "%-m/%-d/%Y %-I:%M:%S %p", "%Y%m%d%H%M", "%Y%m%dT%H%M%SZ"]
+    "spelling",
+    [
+        "%FT%T",
+        "%F %T.%fZ",
+        "%d/%m/%Y %-H:%M",
+        "%-m/%-d/%Y %-I:%M:%S %p",
+        "%Y%m%d%H%M",
+        "%Y%m%dT%H%M%SZ",
+        "%c",
+        "%d%b%Y:%T",
+    ],
 )
 def test_any_spelling_of_a_time_gives_the_same_numbers(read, spelling):
     assert read([moment.strftime(spelling) for moment in MOMENTS], since="2021-01-01") == hours(MOMENTS)
@@ -48,6 +58,8 @@ def test_any_spelling_of_a_time_gives_the_same_numbers(read, spelling):
         (["2021-03-01", "2021-03-01 06:00", "1 Mar 2021 24:00"], {}, [0, 6, 24]),
         (["44256", "44256,25"], {"since": "2021-03-01"}, [0, 6]),
         (["2021-02", "2021-03"], {}, [0, 28 * 24]),
+        (["February 2021", "Mar 2021", "12/2021"], {"since": "2021-02-01"}, [0, 28 * 24, 303 * 24]),
+        (["2021-03-02"], {"format": "%Y-%d-%m", "since": date(2021, 2, 1)}, [48]),
         (["1899-12-30", "1900-01-02"], {}, [0, 72]),
         (["9:30", "08:00:00", "1:15 PM", "32:00"], {}, [1.5, 0, 5.25, 24]),
         (["23:00", "01:00"], {"since": "00:00"}, [23, 1]),
@@ -76,6 +88,7 @@ def test_offsets_serials_clocks_and_formats(read, cells, keys, expected):
         (["2021-03-01 10:00 EST"], {}, "is no date or time.*format"),
         (["23:00", "23:30", "00:00"], {}, "line 4.*the day after"),
         (["2021-11-03", "2021-12-03", "13/03/2021"], {}, "swapped day and month"),
+        (["31/12/68", "13/01/69"], {}, "does not say its century"),
         (["2021.5", "2021.7"], {}, "needs no dates"),
         (["10:00"], {"since": "2021-01-01"}, "times without a date"),
         (["2021-03-01"], {"since": "10:00"}, "holds dates"),

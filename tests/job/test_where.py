@@ -28,10 +28,21 @@ def test_other_rows_are_left_out_before_their_cells_are_judged(load_job, where, 
     assert (problem.x.ravel().tolist(), problem.row_numbers.tolist()) == (kept, [x + 2 for x in kept])
 
 
-@pytest.mark.parametrize("literal", ["DATE '2021-03-01'", "'2021-03-01'"])
+@pytest.mark.parametrize("literal", ["DATE '2021-03-01'", "'2021-03-01'", "'2021-03-01T23:59'"])
 def test_dates_are_compared_as_dates(load_job, literal):
     job = load_job(TABLE, where=f"day > {literal}", dates={"day": "days"})
     assert (job.problem.x.ravel().tolist(), "dates" in job.columns) == ([2, 3], False)
+
+
+@pytest.mark.parametrize(("literal", "message"), [("'01.03.2021'", "write a date like"), ("'2021-02-30'", "where")])
+def test_dates_are_never_compared_as_text(load_job, literal, message):
+    with pytest.raises(JobError, match=message):
+        load_job(TABLE, where=f"day > {literal}", dates={"day": "days"})
+
+
+@pytest.mark.parametrize("where", ["region IS NULL", "region = 'NA'"])
+def test_na_is_empty_unless_the_condition_names_it(load_job, where):
+    assert load_job("x,y,region\n1,2,NA\n3,4,EU\n", where=where).problem.x.tolist() == [[1]]
 
 
 def test_rows_that_an_empty_cell_leaves_undecided_are_counted(load_job):
@@ -45,7 +56,7 @@ def test_rows_that_an_empty_cell_leaves_undecided_are_counted(load_job):
         ("quality_flag = A", "names 'A', which is no column.*single quotes"),
         ("x > 9", "keeps none of the 4 rows"),
         ("x + 1", "not true or false"),
-        ("x = 1" + " + 1" * 1000, "longer than"),
+        ("x = 1" + " + 1" * 1000, "over 200 names and operators"),
     ],
 )
 def test_a_mistake_is_named(load_job, where, message):
