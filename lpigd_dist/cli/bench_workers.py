@@ -71,7 +71,7 @@ def scaling(
     from lpigd_dist.workers.protocol import RunSettings
 
     settings = RunSettings(on=tuple(on or ["local"]), ca=ca, cert=cert, key=key)
-    plan = bench.Plan(tuple(sorted(set(workers or (4, 8, 16, 32)))), calls, seconds, slowdown, rounds)
+    plan = bench.Workload(tuple(sorted(set(workers or (4, 8, 16, 32)))), calls, seconds, slowdown, rounds)
     if "inline" in settings.on and plan.workers != (1,):
         raise JobError("inline has one worker. Give --workers 1, or another --on.")
     make_folder(out)

@@ -6,7 +6,7 @@ from pathlib import Path
 from lpigd_dist.bench.calls.compare import METHODS, Outcome
 from lpigd_dist.bench.calls.honesty import Honesty
 from lpigd_dist.bench.calls.nist import PARAMETER_DIGITS, STDERR_DIGITS, Attempt
-from lpigd_dist.bench.calls.rows import Scale
+from lpigd_dist.bench.calls.rows import Footprint
 from lpigd_dist.bench.table import text_table
 
 # Errors this far below the tolerance are all drawn alike, so that the axis shows the range that matters.
@@ -45,7 +45,7 @@ def nist_table(attempts: Sequence[Attempt]) -> str:
     )
 
 
-def rows_table(scales: Sequence[Scale]) -> str:
+def rows_table(scales: Sequence[Footprint]) -> str:
     lines = (
         (s.oracle, s.rows, s.parameters, s.status, s.calls, s.rounds, s.seconds, s.peak_mib, s.error) for s in scales
     )

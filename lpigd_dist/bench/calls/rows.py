@@ -26,7 +26,7 @@ WIDE_ROWS, RIDGE = 20_000, 0.01
 
 
 @dataclass(frozen=True)
-class Scale:
+class Footprint:
     oracle: str
     rows: int
     parameters: int
@@ -38,27 +38,27 @@ class Scale:
     error: float  # in standard errors; for the gradient oracle, the all-rows gradient over that at the start
 
 
-def measure_rows(n: int, width: int) -> Scale:
+def measure_rows(n: int, width: int) -> Footprint:
     return _in_fresh_process(partial(_tall, n), _newton_distance, width)
 
 
-def measure_parameters(p: int, width: int) -> Scale:
+def measure_parameters(p: int, width: int) -> Footprint:
     return _in_fresh_process(partial(_wide, p), _relative_gradient, width)
 
 
-def _in_fresh_process(build: Callable[[], Case], judge: Callable[[Case, Array], float], width: int) -> Scale:
+def _in_fresh_process(build: Callable[[], Case], judge: Callable[[Case, Array], float], width: int) -> Footprint:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measure, build, judge, width).result()
 
 
-def _measure(build: Callable[[], Case], judge: Callable[[Case, Array], float], width: int) -> Scale:
+def _measure(build: Callable[[], Case], judge: Callable[[Case, Array], float], width: int) -> Footprint:
     case = build()
     counter, began = Counter(case), time.process_time()
     found = solve(counter, Method(), width)
     seconds = time.process_time() - began - counter.oracle_seconds
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
     shape = "simulator" if case.is_simulator else "gradient", len(case.problem.x), len(case.start)
-    return Scale(*shape, found.status, counter.calls, counter.rounds, seconds, peak, judge(case, found.theta))
+    return Footprint(*shape, found.status, counter.calls, counter.rounds, seconds, peak, judge(case, found.theta))
 
 
 def _tall(n: int) -> Case:

@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from lpigd_dist.bench.calls.case import Block, Case
 from lpigd_dist.bench.honesty.choices import Choices
-from lpigd_dist.bench.honesty.experiment import Experiment, run_experiment
+from lpigd_dist.bench.honesty.experiment import Readings, run_experiment
 from lpigd_dist.bench.honesty.imperfections import imperfect
 from lpigd_dist.bench.honesty.settings import Units, choose_parameters, choose_units
 from lpigd_dist.calls import Array
@@ -53,7 +53,7 @@ def draw(number: int) -> RandomProblem:
     return RandomProblem(number, ", ".join(choices.words), case, exact, sizes, experiment.family.kinked)
 
 
-def _in_units(choices: Choices, experiment: Experiment, units: Units) -> Case:
+def _in_units(choices: Choices, experiment: Readings, units: Units) -> Case:
     def simulate(x: Array, theta: Array) -> Array:
         return units.y.to_user(experiment.mean(units.x.to_model(x), units.theta.to_model(theta)))
 
@@ -92,7 +92,7 @@ def _with_fill_values(choices: Choices, case: Case, noise: Array) -> tuple[Case,
     )
 
 
-def _as_gradient_oracle(exact: Case, experiment: Experiment, units: Units) -> Case:
+def _as_gradient_oracle(exact: Case, experiment: Readings, units: Units) -> Case:
     """The measurement becomes the last input, and the oracle returns the gradient of that row's loss."""
     assert exact.problem.y is not None
     model: Block = experiment.model

@@ -26,7 +26,7 @@ ROWS_FOR_A_RARE_FEATURE = 500
 
 
 @dataclass(frozen=True)
-class Experiment:
+class Readings:
     family: Family
     form: Form
     loss: LossName
@@ -48,14 +48,14 @@ class Experiment:
         return expit(self.model(x, t)) if self.loss == "bernoulli" else self.model(x, t)
 
 
-def run_experiment(choices: Choices) -> Experiment:
+def run_experiment(choices: Choices) -> Readings:
     experiment = _with_noise_levels(choices, _design(choices))
     if len(experiment.x) >= ROWS_FOR_A_RARE_FEATURE and experiment.loss != "bernoulli" and choices.chance(0.3):
         experiment = _with_rare_feature(choices, experiment)
     return _with_gaps(choices, replace(experiment, y=_readings(choices, experiment)))
 
 
-def _design(choices: Choices) -> Experiment:
+def _design(choices: Choices) -> Readings:
     rng = choices.rng
     family = FAMILIES[rng.integers(len(FAMILIES))]
     choices.words.append(family.name)
@@ -84,7 +84,7 @@ def _design(choices: Choices) -> Experiment:
     x = _inputs(choices, family, n, form)
     choices.words.append(f"{len(x):,} rows" + f" of {q} outputs" * (q > 1))
     values = model(x, truth)
-    return Experiment(family, form, loss, model, family.coefficients, truth, x, values, np.ones_like(values))
+    return Readings(family, form, loss, model, family.coefficients, truth, x, values, np.ones_like(values))
 
 
 def _inputs(choices: Choices, family: Family, n: int, form: Form) -> Array:
@@ -114,7 +114,7 @@ def _spread(span: InputRange, shares: Array) -> Array:
     return np.where(above < 0, 0.0, values)
 
 
-def _with_noise_levels(choices: Choices, experiment: Experiment) -> Experiment:
+def _with_noise_levels(choices: Choices, experiment: Readings) -> Readings:
     rng, model, mean = choices.rng, experiment.model, experiment.mean(experiment.x, experiment.truth)
     n, q = mean.shape
     if experiment.loss == "bernoulli":
@@ -147,7 +147,7 @@ def _with_noise_levels(choices: Choices, experiment: Experiment) -> Experiment:
     return replace(experiment, noise=noise, sigma=sigma, absolute_sigma=absolute)
 
 
-def _with_rare_feature(choices: Choices, experiment: Experiment) -> Experiment:
+def _with_rare_feature(choices: Choices, experiment: Readings) -> Readings:
     """One more parameter acts on about 1% of the rows, which together show it at 5 to 20 standard errors."""
     rng, model, x = choices.rng, experiment.model, experiment.x
     d = x.shape[1]
@@ -171,7 +171,7 @@ def _with_rare_feature(choices: Choices, experiment: Experiment) -> Experiment:
     return replace(experiment, model=with_feature, coefficients=coefficients, truth=truth, x=x)
 
 
-def _readings(choices: Choices, experiment: Experiment) -> Array:
+def _readings(choices: Choices, experiment: Readings) -> Array:
     rng, mean = choices.rng, experiment.mean(experiment.x, experiment.truth)
     if experiment.loss == "bernoulli":
         return (rng.random(mean.shape) < mean).astype(float)
@@ -184,7 +184,7 @@ def _readings(choices: Choices, experiment: Experiment) -> Array:
     return mean * np.exp(errors / mean) if experiment.in_logarithms else mean + errors
 
 
-def _with_gaps(choices: Choices, experiment: Experiment) -> Experiment:
+def _with_gaps(choices: Choices, experiment: Readings) -> Readings:
     """The last of several outputs may have been measured on few rows."""
     n, q = experiment.y.shape
     fewest = 2 if experiment.sigma is not None or experiment.loss == "poisson" else ENOUGH_READINGS

@@ -11,7 +11,7 @@ import numpy as np
 
 from lpigd_dist.bench.calls.case import Block, Case
 from lpigd_dist.bench.honesty.choices import Choices
-from lpigd_dist.bench.honesty.experiment import Experiment
+from lpigd_dist.bench.honesty.experiment import Readings
 from lpigd_dist.bench.honesty.settings import Units
 from lpigd_dist.calls import Array
 
@@ -23,7 +23,7 @@ LARGEST_ROUNDING = 0.01
 GRADIENT_DIGITS = 5
 
 
-def imperfect(choices: Choices, case: Case, experiment: Experiment, units: Units) -> Case:
+def imperfect(choices: Choices, case: Case, experiment: Readings, units: Units) -> Case:
     assert case.near_optimum is not None
     oracle, values = case.oracle, case.oracle(case.lines, case.near_optimum)
     noise = units.y.factor * experiment.noise if case.is_simulator else values.std(axis=0)
@@ -59,7 +59,7 @@ def _rounded(oracle: Block, rounding: Callable[[Array], Array], x: Array, theta:
     return rounding(oracle(x, theta))
 
 
-def _with_jumps(choices: Choices, oracle: Block, relative: float, experiment: Experiment, units: Units) -> Block:
+def _with_jumps(choices: Choices, oracle: Block, relative: float, experiment: Readings, units: Units) -> Block:
     """The error is constant while the solver takes the same steps, and jumps when x or theta changes their number."""
     rng, d = choices.rng, experiment.x.shape[1]
     stairs, low = choices.decades(30, 3e4), experiment.x.min(axis=0)

@@ -31,6 +31,8 @@ DAMPINGS = 10.0 ** np.arange(-16, 5)
 FACTORS = 10 ** (np.arange(1, 91) / 3)
 # In standard errors: the first simplex at a kink.
 SIMPLEX = 0.02
+# A log parameter that has run off is held here, short of where its value would become 0 or infinite.
+LARGEST_LOG = 600
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,14 @@ class _Descent:
         assert problem.exact.near_optimum is not None
         self.problem, self.case, self.deviance = problem, problem.exact, Deviance(problem.exact)
         self.truth, self.holds_scales = self.case.searched(problem.exact.near_optimum), scales is not None
+        logged = np.isin(self.case.free, self.case.logged)
+        self.bounds = [np.where(logged, np.clip(side, -LARGEST_LOG, LARGEST_LOG), side) for side in self.case.bounds]
         self.steps = 0
         if scales is not None:
             self.deviance.scales = scales
 
     def judge(self, theta: Array) -> Judgement:
-        answer, deviance = np.clip(self.case.searched(theta), *self.case.bounds), self.deviance
+        answer, deviance = np.clip(self.case.searched(theta), *self.bounds), self.deviance
         if not self.holds_scales:
             deviance.scales = deviance.estimated_scales(answer)
         if not np.isfinite(deviance(answer)):
@@ -87,7 +91,7 @@ class _Descent:
 
     def _descend(self, z: Array) -> tuple[Array, Array]:
         """Levenberg and Marquardt's method within the bounds. It returns the last Jacobian too."""
-        (low, high), p = self.case.bounds, len(z)
+        (low, high), p = self.bounds, len(z)
         while True:
             residuals, jacobian = self.deviance.residuals(z), self._jacobian(z)
             self.steps += 1
@@ -128,7 +132,7 @@ class _Descent:
 
     def _beside(self, z: Array, here: Array, move: Array) -> tuple[Array, Array]:
         """A neighbour and its residuals, or z itself where the model has none there."""
-        there = np.clip(z + move, *self.case.bounds)
+        there = np.clip(z + move, *self.bounds)
         residuals = self.deviance.residuals(there)
         return (there, residuals) if np.isfinite(residuals @ residuals) else (z, here)
 
@@ -148,7 +152,7 @@ class _Descent:
         whiten = directions / np.maximum(changes, 1)[:, None]
 
         def at(u: Array) -> Array:
-            return np.clip(z + u @ whiten, *self.case.bounds)
+            return np.clip(z + u @ whiten, *self.bounds)
 
         simplex = SIMPLEX * np.eye(len(z) + 1, len(z))
         options = {"initial_simplex": simplex, "xatol": SIMPLEX / 10, "fatol": 100 * SETTLED}
@@ -156,15 +160,17 @@ class _Descent:
 
     def _escapes(self, z: Array) -> Iterator[Array]:
         """Points that can be reached over level ground: by one parameter over decades, or off a saddle."""
-        level, theta = self.deviance(z), self.case.natural(z)
+        level, theta, truth = self.deviance(z), self.case.natural(z), self.case.natural(self.truth)
         for j, index in enumerate(self.case.free):
-            tiny = 1e-15 * self.problem.sizes[j]
-            ways = theta[index] * np.array([FACTORS, 1 / FACTORS]) if theta[index] else np.outer([tiny, -tiny], FACTORS)
+            # From beyond 15 decades of its true value, a parameter starts its walk at that edge.
+            edge = np.clip(abs(theta[index]), *abs(truth[index]) * np.array([1e-15, 1e15]))
+            outward = np.sign(theta[index]) * edge * np.array([FACTORS, 1 / FACTORS])
+            ways = outward if theta[index] else np.outer([edge, -edge], FACTORS)
             for values in ways:
                 lowest, best = level, z
                 for value in values:
                     moved = self.case.searched(np.where(np.arange(len(theta)) == index, value, theta))
-                    there = np.clip(moved, *self.case.bounds)
+                    there = np.clip(moved, *self.bounds)
                     height = self.deviance(there)
                     if height < lowest:
                         lowest, best = height, there
@@ -175,7 +181,7 @@ class _Descent:
         if len(flat):
             for mix in np.random.default_rng(0).normal(size=(2, len(flat))):
                 for length in (1e-2, 1e-4, 1e-6):
-                    there = np.clip(z + length * mix @ flat, *self.case.bounds)
+                    there = np.clip(z + length * mix @ flat, *self.bounds)
                     if self.deviance(there) < level + LEVEL:
                         yield self._descend(there)[0]
                         break
@@ -185,7 +191,7 @@ class _Descent:
 
         At a bound or in a flat valley the gradient does not measure the distance, and the deviance stands in.
         """
-        low, high = self.case.bounds
+        low, high = self.bounds
         if ((z <= low) | (z >= high)).any() or len(self._flat_directions(z)):
             return otherwise
         scores = self._jacobian(answer) * self.deviance.residuals(answer)[:, None]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpigd_dist.bench.honesty.choices import Choices
-from lpigd_dist.bench.honesty.experiment import Experiment
+from lpigd_dist.bench.honesty.experiment import Readings
 from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.problem import Parameter, Prior
 
@@ -36,7 +36,7 @@ class Units:
     theta: Conversion
 
 
-def choose_units(choices: Choices, experiment: Experiment) -> Units:
+def choose_units(choices: Choices, experiment: Readings) -> Units:
     kind = choices.pick({"own units": 0.35, "units to 1e±3": 0.3, "units to 1e±12": 0.35}, silent="own units")
     reach = {"own units": 0, "units to 1e±3": 3, "units to 1e±12": 12}[kind]
     x, y, theta = (
@@ -57,7 +57,7 @@ def choose_units(choices: Choices, experiment: Experiment) -> Units:
     return Units(x, y, theta)
 
 
-def choose_parameters(choices: Choices, experiment: Experiment, units: Units) -> tuple[Parameter, ...]:
+def choose_parameters(choices: Choices, experiment: Readings, units: Units) -> tuple[Parameter, ...]:
     rng, p = choices.rng, len(experiment.truth)
     truth, sizes = units.theta.to_user(experiment.truth), units.theta.factor * experiment.sizes
     known = np.array([coefficient.width is not None for coefficient in experiment.coefficients])
@@ -85,7 +85,7 @@ def choose_parameters(choices: Choices, experiment: Experiment, units: Units) ->
     )
 
 
-def _start(choices: Choices, experiment: Experiment, units: Units, known: Mask, logged: Mask) -> Array:
+def _start(choices: Choices, experiment: Readings, units: Units, known: Mask, logged: Mask) -> Array:
     """Even a careless user reads a centre or a frequency off a plot, so the `known` parameters always start near."""
     rng, p = choices.rng, len(known)
     start = units.theta.to_user(experiment.truth + experiment.sizes * rng.uniform(-0.4, 0.4, p))
@@ -105,7 +105,7 @@ def _start(choices: Choices, experiment: Experiment, units: Units, known: Mask, 
     return start
 
 
-def _can_start(experiment: Experiment, t: Array) -> bool:
+def _can_start(experiment: Readings, t: Array) -> bool:
     mean = experiment.mean(experiment.x, t)
     if experiment.in_logarithms or (experiment.loss == "poisson" and experiment.form == "gradient"):
         return bool(((mean > 1 / LARGEST_START_VALUE) & (mean < LARGEST_START_VALUE)).all())
@@ -113,7 +113,7 @@ def _can_start(experiment: Experiment, t: Array) -> bool:
     return bool(((mean >= least) & (mean < LARGEST_START_VALUE)).all())
 
 
-def _priors(choices: Choices, experiment: Experiment, truth: Array, sizes: Array, logged: Mask) -> list[Prior | None]:
+def _priors(choices: Choices, experiment: Readings, truth: Array, sizes: Array, logged: Mask) -> list[Prior | None]:
     rng, p = choices.rng, len(truth)
     needed = np.isfinite(experiment.y).sum() < 3 * p
     if experiment.form == "gradient" or not choices.chance(1.0 if needed else 0.18, "priors"):

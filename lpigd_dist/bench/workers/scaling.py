@@ -26,7 +26,7 @@ Kind = Literal["strong", "weak", "straggler"]
 
 
 @dataclass(frozen=True)
-class Plan:
+class Workload:
     workers: tuple[int, ...]  # ascending
     calls: int  # in a round; for weak scaling, in a round of the most workers
     seconds: float  # of one call
@@ -35,7 +35,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Point:
+class Speed:
     kind: Kind
     workers: int
     calls: int
@@ -48,7 +48,7 @@ class Point:
     against_even: float | None = None  # a straggler's round over a round without one
 
 
-def measure(settings: RunSettings, plan: Plan, folder: Path) -> Iterator[Point]:
+def measure(settings: RunSettings, plan: Workload, folder: Path) -> Iterator[Speed]:
     """Each count of workers is started afresh, and timed once all are up."""
     most, place = plan.workers[-1], settings.on[0]
     # One Ray serves every count.
@@ -58,7 +58,7 @@ def measure(settings: RunSettings, plan: Plan, folder: Path) -> Iterator[Point]:
                 yield from _points(rig, plan, workers)
 
 
-def _points(rig: Rig, plan: Plan, workers: int) -> list[Point]:
+def _points(rig: Rig, plan: Workload, workers: int) -> list[Speed]:
     rig.time_round(workers, plan.seconds)
     strong = _point(rig, plan, "strong", workers, plan.calls)
     weak = _point(rig, plan, "weak", workers, workers * math.ceil(plan.calls / plan.workers[-1]))
@@ -71,7 +71,7 @@ def _points(rig: Rig, plan: Plan, workers: int) -> list[Point]:
     return [replace(point, round_trip_seconds=round_trip) for point in points]
 
 
-def _point(rig: Rig, plan: Plan, kind: Kind, workers: int, calls: int) -> Point:
+def _point(rig: Rig, plan: Workload, kind: Kind, workers: int, calls: int) -> Speed:
     started, cpu = rig.rounds.oracle_calls, time.process_time()
     times: list[float] = []
     while len(times) < plan.rounds and sum(times) < ENOUGH_SECONDS:
@@ -79,10 +79,10 @@ def _point(rig: Rig, plan: Plan, kind: Kind, workers: int, calls: int) -> Point:
     started, cpu = rig.rounds.oracle_calls - started, time.process_time() - cpu
     mean = statistics.mean(times)
     efficiency = calls * plan.seconds / workers / mean
-    return Point(kind, workers, calls, mean, max(times), efficiency, started / len(times) - calls, cpu / started)
+    return Speed(kind, workers, calls, mean, max(times), efficiency, started / len(times) - calls, cpu / started)
 
 
-def table(points: Sequence[Point]) -> str:
+def table(points: Sequence[Speed]) -> str:
     lines = [
         (
             *(p.kind, p.workers, p.calls, p.round_seconds, 100 * p.efficiency, p.against_even),
@@ -94,7 +94,7 @@ def table(points: Sequence[Point]) -> str:
     return text_table(header, lines)
 
 
-def plot(points: Sequence[Point], plan: Plan, place: str, file: Path) -> None:
+def plot(points: Sequence[Speed], plan: Workload, place: str, file: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4), layout="constrained")

@@ -115,3 +115,8 @@ def test_the_judges_own_minimum_of_a_draw_is_at_no_distance(number):
     drawn = draw(number)
     from_truth = judge(drawn, drawn.exact.near_optimum)
     assert judge(drawn, from_truth.theta).error < 0.01 < from_truth.error
+
+
+def test_a_log_parameter_that_has_underflowed_is_judged():
+    slope = problem(lambda x, t: t[0] + t[1] * x, X, 1 + 2 * X + 0.1 * NOISE, [1, 2], settings={"log": True})
+    assert judge(slope, np.array([2.0, 0.0])).error > 10
