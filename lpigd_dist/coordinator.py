@@ -14,9 +14,11 @@ from lpigd_dist.files import LOG_FILE
 from lpigd_dist.interruption import Interruption
 from lpigd_dist.job.job import Job
 from lpigd_dist.journal.database import open_journal
-from lpigd_dist.journal.keys import fit_key, model_key
+from lpigd_dist.journal.keys import fit_key, former_model_key, model_key
 from lpigd_dist.journal.record import JournalRecord, LeftPath, Record
 from lpigd_dist.journal.schema import FORMAT
+from lpigd_dist.oracles.interference import Interference
+from lpigd_dist.oracles.unlisted import UnlistedFiles
 from lpigd_dist.report import rerun
 from lpigd_dist.report.answer import Status
 from lpigd_dist.report.folder import Folder, file_text
@@ -48,9 +50,13 @@ def run_job(
         record, folder = Record(), None
         if out is not None:
             folder = Folder(Path(out).absolute(), job)
-            journal = stack.enter_context(open_journal(folder.path, model_key(job.oracle), fresh))
+            journal = stack.enter_context(
+                open_journal(folder.path, model_key(job.oracle), fresh, former_model_key(job.oracle))
+            )
             key = fit_key(job.problem, job.method)
-            record = JournalRecord(journal, key, job.oracle.signature.width, job.problem.parameters)
+            record = JournalRecord(
+                journal, key, job.oracle.signature.width, job.problem.parameters, UnlistedFiles(job.oracle)
+            )
         with open_progress(standing, progress) as display:
             fit = _Fit(standing, record, folder, display, interruption, callback)
             status, message = fit.run()
@@ -107,6 +113,8 @@ class _Fit(Watcher):
                 ending = "budget", f"{reason} {self._go_on('Raise it and run again')}"
             except KeyboardInterrupt:
                 ending = "interrupted", f"Stopped by a signal. {self._go_on('Run it again')}"
+            except Interference as error:
+                ending = "stalled", str(error)
             except (OracleError, WorkerError) as error:
                 self._interruption.hold_back()
                 self._report_failure(error)
@@ -118,6 +126,7 @@ class _Fit(Watcher):
             self._begin_folder()
             if self._rounds:
                 self._record.commit(self._rounds.oracle_calls)
+        self._record.workers_ended()
         return ending
 
     def _best_so_far(self) -> Solution:
@@ -148,8 +157,8 @@ class _Fit(Watcher):
                 self._announce_check()
                 self._record.leave_path(self._job.method.tolerance, self._converged.theta if self._converged else None)
                 continue
-            except OracleError:
-                if self._record.retry_failures(however_old=True):
+            except OracleError as error:
+                if not isinstance(error, Interference) and self._record.retry_failures(however_old=True):
                     continue
                 raise
             solution = self._solver.solution()

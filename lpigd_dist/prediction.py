@@ -22,6 +22,7 @@ from lpigd_dist.job.load import LAUNCH_KEYS, TABLE_OF, Tables, parse, read_sourc
 from lpigd_dist.job.rows import read_file, without_missing
 from lpigd_dist.job.schema import DataTable, DateTable
 from lpigd_dist.job.validation import listing
+from lpigd_dist.oracles.protocol import former_fingerprint
 from lpigd_dist.report.fitted import SUFFIXES, suffix_for, write_fitted
 from lpigd_dist.report.folder import JOB_FILE, JOB_FORMAT
 from lpigd_dist.report.progress import Progress, open_progress
@@ -104,7 +105,7 @@ def predict(
     else:
         source, fingerprint = _stored_source(result)
         prepared = _of_job_file(source, fitted, x, y, options)
-        if prepared.oracle.fingerprint() != fingerprint:
+        if fingerprint not in (prepared.oracle.fingerprint(), former_fingerprint(prepared.oracle)):
             raise JobError(
                 "This is not the oracle that was fitted. If the fit ran on gRPC servers, give the same --on. If the "
                 f"model has changed, fit again, or to use the parameters anyway give --job {source.path} (job=...)."

@@ -10,9 +10,10 @@ from lpigd_dist.backends import open_backend
 from lpigd_dist.calls import Calls, Indices, Replies, drive
 from lpigd_dist.files import LOG_FILE
 from lpigd_dist.journal.database import open_journal
-from lpigd_dist.journal.keys import model_key
+from lpigd_dist.journal.keys import former_model_key, model_key
 from lpigd_dist.journal.record import JournalRecord, Record
 from lpigd_dist.oracles.protocol import Oracle
+from lpigd_dist.oracles.unlisted import FileNews, UnlistedFiles
 from lpigd_dist.report.standing import Standing
 from lpigd_dist.report.usage import Usage
 from lpigd_dist.solver.problem import Parameter
@@ -125,6 +126,9 @@ class Rounds(Observer):
             self._record.commit(self._reserved)
         self._usage.start_batch(time.monotonic())
 
+    def saw_files(self, news: FileNews) -> None:
+        self._record.saw_files(news)
+
     def settled(self, indices: Indices, calls: Calls, replies: Replies) -> None:
         self._record.settled(indices, calls, replies)
         self._usage.done += len(indices)
@@ -158,8 +162,9 @@ def open_rounds(
         record, log = Record(), None
         if out is not None:
             out = Path(out).absolute()
-            journal = stack.enter_context(open_journal(out, model_key(oracle), fresh))
-            record, log = JournalRecord(journal, "", oracle.signature.width, parameters), out / LOG_FILE
+            journal = stack.enter_context(open_journal(out, model_key(oracle), fresh, former_model_key(oracle)))
+            record = JournalRecord(journal, "", oracle.signature.width, parameters, UnlistedFiles(oracle))
+            log = out / LOG_FILE
         backend = stack.enter_context(closing(open_backend(oracle, settings, log)))
         rounds = Rounds(backend, Scheduler(backend, oracle.signature.width, timeout, settings.duplicates), record)
         rounds.resume()

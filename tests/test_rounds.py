@@ -175,7 +175,7 @@ def test_two_runs_cannot_share_a_journal(tmp_path):
 
 @pytest.mark.parametrize(
     ("statement", "cause"),
-    [("PRAGMA user_version = 3", "later release"), ("PRAGMA application_id = 7", "not a journal"), (None, "damaged")],
+    [("PRAGMA user_version = 99", "later release"), ("PRAGMA application_id = 7", "not a journal"), (None, "damaged")],
 )
 def test_a_journal_that_cannot_be_used_is_refused_and_left_alone(tmp_path, statement, cause):
     run(Model(), tmp_path, at(1))

@@ -6,6 +6,7 @@ It must work on NFS, so it has one writer and a rollback log, never WAL or share
 import fcntl
 import hashlib
 import json
+import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -21,6 +22,7 @@ from lpigd_dist.files import cannot_write, set_aside
 from lpigd_dist.journal.arrays import SharedArrays, pack, pack_indices, unpack, unpack_indices
 from lpigd_dist.journal.keys import KEY, Keys
 from lpigd_dist.journal.schema import APPLICATION_ID, FORMAT, MIGRATIONS
+from lpigd_dist.oracles.unlisted import Digests
 from lpigd_dist.workers.gather import take_replies
 
 FILE = "journal.sqlite"
@@ -63,8 +65,10 @@ class RecordedPath:
 
 
 @contextmanager
-def open_journal(folder: Path, model_key: str, fresh: bool = False) -> Iterator["Journal"]:
-    """Take the folder for this run alone, and open its journal."""
+def open_journal(
+    folder: Path, model_key: str, fresh: bool = False, former_key: str | None = None
+) -> Iterator["Journal"]:
+    """Take the folder for this run alone, and open its journal. `former_key` is what 0.2.0 called the model."""
     path = folder / FILE
     with _locked(folder):
         if fresh and path.exists():
@@ -72,7 +76,7 @@ def open_journal(folder: Path, model_key: str, fresh: bool = False) -> Iterator[
         with _explained(path):
             database = sqlite3.connect(path, timeout=1)
         with closing(database):
-            yield Journal(path, database, model_key)
+            yield Journal(path, database, model_key, former_key)
 
 
 @contextmanager
@@ -123,12 +127,15 @@ def _explain(path: Path, error: sqlite3.DatabaseError) -> JobError | WorkerError
 class Journal:
     """The records of one model. Those of other models stay in the file, unread."""
 
-    def __init__(self, path: Path, database: sqlite3.Connection, model_key: str) -> None:
+    def __init__(self, path: Path, database: sqlite3.Connection, model_key: str, former_key: str | None = None) -> None:
         self.path = path
         self._database = database
         self._model_key = model_key
         self._arrays = SharedArrays(self._run)
         self._prepare()
+        if former_key not in (None, model_key):
+            self._run("UPDATE models SET key = ? WHERE key = ?", model_key, former_key)
+            self._run("UPDATE fits SET model_key = ? WHERE model_key = ?", model_key, former_key)
         ((self._model,),) = self._run("SELECT max(id) FROM models WHERE key = ?", model_key)
         self.is_of_other_models = self._model is None and bool(self._run("SELECT 1 FROM samples LIMIT 1"))
         if self._model is None:
@@ -170,6 +177,14 @@ class Journal:
         """From here on, read and write calls apart from all earlier ones."""
         self._run("INSERT INTO models (key) VALUES (?)", self._model_key)
         ((self._model,),) = self._run("SELECT last_insert_rowid()")
+
+    def files(self) -> Digests:
+        rows = self._run("SELECT name, digest FROM files WHERE model = ?", self._model)
+        return {os.fsdecode(name): digest for name, digest in rows}
+
+    def set_files(self, digests: Digests) -> None:
+        for name, digest in digests.items():
+            self._run("INSERT OR REPLACE INTO files VALUES (?,?,?)", self._model, os.fsencode(name), digest)
 
     def add_batch(self, keys: Keys, calls: Calls, replies: Replies) -> None:
         failures = [[int(position), each.kind, each.message] for position, each in replies.failures.items()]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lpigd_dist.calls import Calls
-from lpigd_dist.oracles.protocol import Oracle
+from lpigd_dist.oracles.protocol import Oracle, Signature, former_fingerprint
 from lpigd_dist.solver.problem import Method, Problem
 
 # 128 bits: no two calls of any journal collide.
@@ -55,11 +55,16 @@ def _numbered(texts: list[bytes]) -> list[bytes]:
 
 def model_key(oracle: Oracle) -> str:
     """Changes with the oracle's fingerprint, and with the meaning or order of what goes in and comes out."""
-    names = oracle.signature
+    return _model_key(oracle.fingerprint(), oracle.signature)
+
+
+def former_model_key(oracle: Oracle) -> str:
+    return _model_key(former_fingerprint(oracle), oracle.signature)
+
+
+def _model_key(fingerprint: str, names: Signature) -> str:
     categories = sorted(names.categories.items())
-    return _digest(
-        [oracle.fingerprint(), names.kind, names.inputs, names.outputs, names.parameters, names.along, categories]
-    )
+    return _digest([fingerprint, names.kind, names.inputs, names.outputs, names.parameters, names.along, categories])
 
 
 def fit_key(problem: Problem, method: Method) -> str:

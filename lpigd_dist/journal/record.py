@@ -22,6 +22,7 @@ from lpigd_dist.journal import spot_check
 from lpigd_dist.journal.database import Fit, Journal, Sample
 from lpigd_dist.journal.keys import Keys, call_keys
 from lpigd_dist.journal.replay import Replay, StoredCalls
+from lpigd_dist.oracles.unlisted import FileNews, UnlistedFiles
 from lpigd_dist.solver.problem import Parameter
 from lpigd_dist.workers.gather import Gather, failed_replies
 
@@ -32,6 +33,8 @@ SAMPLE_REACH = 10
 
 NEW_FINGERPRINT = "The model has changed since the journal's calls were made, so none of them was used."
 NEW_VALUES = "The model has changed: it no longer gives the journal's values, so none of them was used."
+NEW_FILE = "The model has changed: it reads {}, which is not as it was, so no value of the journal was used."
+EDITED_FILE = "The model reads {}, which changed during this run, so the answer may mix two models. Run it again."
 
 
 class LeftPath(Exception):
@@ -69,6 +72,12 @@ class Record:
     def settled(self, indices: Indices, calls: Calls, replies: Replies) -> None:
         """Some of the calls given to `run` have their answers."""
 
+    def saw_files(self, news: FileNews) -> None:
+        """The model has used files that the job does not list."""
+
+    def workers_ended(self) -> None:
+        """It comes after the last commit of a run."""
+
     def commit(self, started: int) -> None:
         """Make everything so far survive a kill, with the count of calls that this run has started."""
 
@@ -103,8 +112,16 @@ class Record:
 
 
 class JournalRecord(Record):
-    def __init__(self, journal: Journal, fit_key: str, columns: int, parameters: Sequence[Parameter] = ()) -> None:
+    def __init__(
+        self,
+        journal: Journal,
+        fit_key: str,
+        columns: int,
+        parameters: Sequence[Parameter] = (),
+        files: UnlistedFiles | None = None,
+    ) -> None:
         self._journal = journal
+        self._files = files or UnlistedFiles()
         self._fit_key = fit_key
         self._columns = columns
         self._parameters = parameters
@@ -134,15 +151,20 @@ class JournalRecord(Record):
         self.width, self.earlier_calls = self._fit.width, self._fit.calls
         if self._journal.is_of_other_models:
             self.warnings = (NEW_FINGERPRINT,)
+        if changed := self._files.changed(self._journal.files()):
+            self._journal.begin_model()
+            self.warnings = (NEW_FILE.format(changed[0]),)
         if not self._journal.has_samples:
             return
         samples = list(islice(filter(self._within_bounds, self._journal.samples()), SAMPLE_REACH))
         if not samples:
             # Values that cannot be checked without a call outside the bounds are not served.
             self._journal.begin_model()
+            self._journal.set_files(self._files.digests)
         elif not (yield from spot_check.unchanged(samples[:1] + samples[1:][-1:], self._others(samples))):
             # The cause may be as slight as another processor, so the fit keeps its theta, width and budget.
             self._journal.begin_model()
+            self._journal.set_files(self._files.digests)
             self.warnings = (NEW_VALUES,)
 
     def _others(self, samples: list[Sample]) -> Iterator[Sample]:
@@ -193,6 +215,14 @@ class JournalRecord(Record):
             self._journal.add_sample(self._sample(calls, replies))
             self._wants_sample = False
         self._journal.add_batch(self._running[indices], calls, replies)
+
+    def saw_files(self, news: FileNews) -> None:
+        self._journal.set_files(self._files.note(news))
+
+    def workers_ended(self) -> None:
+        self.saw_files(self._files.written_within(time.monotonic() - self._committed))
+        self._journal.commit()
+        self.warnings += tuple(EDITED_FILE.format(name) for name in self._files.edited()[:1])
 
     def _sample(self, calls: Calls, replies: Replies) -> Sample:
         answered = np.delete(np.arange(len(calls)), list(replies.failures))

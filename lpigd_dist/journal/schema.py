@@ -49,5 +49,12 @@ ALTER TABLE batches ADD COLUMN repeat INTEGER;
 ALTER TABLE fits ADD COLUMN earlier INTEGER;        -- the last batch that its solver was handed; NULL in format 1
 ALTER TABLE steps ADD COLUMN earlier INTEGER;       -- the same, for a restart
 """,
+    """
+CREATE TABLE files (                   -- what a Python model read without listing it
+    model INTEGER NOT NULL, name BLOB NOT NULL,
+    digest TEXT,                       -- NULL if the model turned out to write it
+    PRIMARY KEY (model, name)
+);
+""",
 )
 FORMAT = len(MIGRATIONS)

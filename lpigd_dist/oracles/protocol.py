@@ -67,3 +67,8 @@ class Oracle(Protocol):
 
         A failed set-up raises JobError or OracleError. `Evaluate` reports failures in its replies and never raises.
         """
+
+
+def former_fingerprint(oracle: Oracle) -> str:
+    """What 0.2.0 stored for this oracle, if its values are the same and only its fingerprint has changed."""
+    return getattr(oracle, "former_fingerprint", None) or oracle.fingerprint()

@@ -10,6 +10,7 @@ from lpigd_dist.calls import Replies
 from lpigd_dist.errors import JobError
 from lpigd_dist.oracles.bundle import absolute, file_digest
 from lpigd_dist.oracles.interference import TICK_NANOSECONDS
+from lpigd_dist.oracles.protocol import Oracle
 
 # By a file's name: its time of change when a worker first read it, or None if the model itself writes it.
 FileNews = Mapping[str, int | None]
@@ -25,10 +26,10 @@ class WatchedReplies(Replies):
 
 
 class UnlistedFiles:
-    """One run's record of them. Names are absolute, or relative to the job's `folder`."""
+    """One run's record of them. Names are absolute, or relative to the job's folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, oracle: Oracle | None = None) -> None:
+        self._folder: Path = getattr(oracle, "folder", Path())
         self._start = time.time_ns()
         self._digests: Digests = {}
         self._written: set[str] = set()
@@ -62,9 +63,17 @@ class UnlistedFiles:
         self._digests |= added
         return added
 
-    def written_since(self, nanoseconds: int) -> FileNews:
+    def written_within(self, seconds: float) -> FileNews:
         """News of the files that changed while the workers ended, as when `__exit__` saves a state."""
-        return {name: None for name in self._digests if self._time_of_change(name) >= nanoseconds - TICK_NANOSECONDS}
+        since = time.time_ns() - 1e9 * seconds - TICK_NANOSECONDS
+        return {name: None for name in self._digests if self._time_of_change(name) > max(since, self._start)}
+
+    def edited(self) -> list[str]:
+        """Those that have changed during this run."""
+        touched = [
+            name for name, digest in self._digests.items() if digest and self._time_of_change(name) > self._start
+        ]
+        return [name for name in touched if self._digest(name) != self._digests[name]]
 
     def _digest(self, name: str) -> str | None:
         with contextlib.suppress(JobError):  # it may be on a worker's disk alone

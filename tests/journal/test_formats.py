@@ -1,8 +1,8 @@
 """What users have stored must open in every later release. The folders beside this file are never to be made again.
 
 format-1/ has a journal, a result and a report's data of 0.1.0. release-0.2.0/ is a whole folder of that release, in
-which SCALED was fitted after PROBLEM. format-2/ is a whole folder with a fit of PROBLEM. The two named for a format
-also hold the calls PLAIN and TRAJECTORIES.
+which SCALED was fitted after PROBLEM. format-2/ is a whole folder with a fit of PROBLEM. format-3/ has that
+journal with one unlisted file. Those named for a format also hold the calls PLAIN and TRAJECTORIES.
 """
 
 import shutil
@@ -86,13 +86,19 @@ def test_a_result_and_a_report_of_format_1_open(stored):
     assert "rate, residual against s" in html
 
 
-@folders("format-1", "format-2")
+@folders("format-1", "format-2", "format-3")
 def test_the_calls_in_a_journal_are_replayed(stored):
     with open_rounds(Enzyme(), INLINE, out=stored) as rounds:
         plain, trajectories = rounds.answer(PLAIN), rounds.answer(TRAJECTORIES)
     assert rounds.replayed_calls == 5
     assert (plain.values[::2, 0].tolist(), plain.failures) == ([2, 3], {1: Failure("error", "negative")})
     assert trajectories.jacobians.tolist() == [[[2, -2]], [[2, -2]], [[3, -3]]]
+
+
+@folders("format-3")
+def test_format_3_opens_with_its_unlisted_files(stored):
+    with open_journal(stored, model_key(Enzyme())) as journal:
+        assert journal.files() == {"last.npy": None}
 
 
 @folders("format-2")

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from lpigd_dist.api import make_job
+from lpigd_dist.api import fit, make_job
 from lpigd_dist.check import check_job
 from lpigd_dist.errors import OracleError
 from lpigd_dist.workers.local import LocalBackend
@@ -137,3 +137,13 @@ def test_check_finds_a_race_in_a_file_that_python_never_opens(tmp_path, monkeypa
     job = make_job("simulate", "m.py:f", X + 1, X[:, 0], [1.0], {"workers": 2})
     with pytest.raises(OracleError, match="side by side") if name == "deck" else contextlib.nullcontext():
         assert check_job(job).repeatable
+
+
+@pytest.mark.slow
+def test_a_fit_stops_and_then_goes_on_with_one_worker(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, {"m.py": f"{MODEL}\ndef f(x, theta): return read_back(theta[0] * x[0] ** 2)"}))
+    x = np.arange(1.0, 30)
+    y = 3 * x**2 + (-1) ** x
+    stopped = fit("m.py:f", x, y, [1.0], workers=2, out="out")
+    assert (stopped.status, "/deck." in stopped.message) == ("stalled", True)
+    assert fit("m.py:f", x, y, [1.0], workers=1, out="out").theta == pytest.approx(y @ x**2 / (x**4).sum(), abs=1e-4)

@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 from lpigd_dist.errors import JobError, OracleError
+from lpigd_dist.journal.database import open_journal
+from lpigd_dist.journal.keys import former_model_key, model_key
 from lpigd_dist.oracles import umbridge
+from lpigd_dist.oracles.protocol import former_fingerprint
 from tests.oracles.asking import ask, build, calls, failure, signature, values
 
 pytest.importorskip("umbridge")
@@ -123,3 +126,13 @@ def test_with_a_version_the_port_is_no_part_of_the_model():
 def test_the_sizes_are_asked_for_with_the_fields_filled_in(url):
     oracle = build(names=TWO, umbridge=f"{url}/plain", config={"gain": "{{x}}"})
     assert values(oracle) == [[46, 106]]
+
+
+def test_a_journal_whose_key_has_the_address_is_kept(tmp_path):
+    oracle = build(umbridge="http://127.0.0.1:4242/plain", version="1")
+    assert former_fingerprint(oracle) == "ba09b8dd22b983f00c272dfb47cf8fc6e02873becb501b0443a883c195d33eab"
+    with open_journal(tmp_path, former_model_key(oracle)) as journal:
+        fit = journal.add_fit("fit", 1)
+        journal.commit()
+    with open_journal(tmp_path, model_key(oracle), former_key=former_model_key(oracle)) as journal:
+        assert journal.find_fit("fit") == fit
