@@ -32,6 +32,7 @@ from lpigd_dist.workers.ray_release import installed_release, require_startable
 START_SECONDS = 120  # a start takes a few seconds; this is for a machine that is swamped
 REACH_SECONDS = 5  # Ray itself would try a wrong address for minutes
 CLIENT_ATTEMPTS = 3  # the process that a head forks for a ray:// client sometimes dies at once
+CLIENT_DIED = re.compile("Starting Ray client server failed|psutil.(ZombieProcess|NoSuchProcess)")
 
 PRIVATE_OPTIONS = (
     "--head",
@@ -239,7 +240,7 @@ def _init(address: str, attempts: int = CLIENT_ATTEMPTS) -> None:
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
-        if attempts > 1 and "Starting Ray client server failed" in str(error):
+        if attempts > 1 and CLIENT_DIED.search(str(error)):
             ray.shutdown()
             return _init(address, attempts - 1)
         raise WorkerError(
@@ -251,7 +252,7 @@ def _cluster_versions(address: str, error: str) -> tuple[str, str] | None:
     """Of Ray and Python. Releases that are far apart fail before Ray compares them, so the head is asked."""
     if stated := VERSIONS.search(error):
         return stated[1], stated[2]
-    if "://" not in address and address != "auto":
+    if "://" not in address and address != "auto":  # the client port tells nothing to a client that it cannot serve
         with contextlib.suppress(Exception):
             head = pkgutil.resolve_name("ray._raylet:GcsClient")(address)
             metadata = json.loads(head.internal_kv_get(b"CLUSTER_METADATA", b"cluster", REACH_SECONDS))
@@ -262,7 +263,8 @@ def _cluster_versions(address: str, error: str) -> tuple[str, str] | None:
 def _explained(address: str, error: str) -> str:
     ours = f"Ray {installed_release()} and Python {platform.python_version()}"
     theirs = _cluster_versions(address, error)
-    if theirs and theirs != (installed_release(), platform.python_version()):
+    # A cluster may allow another patch release of Python, so that is the cause only if Ray has said so.
+    if theirs and (theirs[0] != installed_release() or VERSIONS.search(error)):
         return (
             f"the cluster has Ray {theirs[0]} and Python {theirs[1]}, but this process has {ours}. "
             f"Use the cluster's Python, and: pip install 'ray[client]=={theirs[0]}'"
@@ -271,7 +273,7 @@ def _explained(address: str, error: str) -> str:
     cause = " ".join(line for line in cause.splitlines() if not line.startswith(" "))
     return (
         f"{cause}\nIt needs the cluster's RAY_AUTH_TOKEN, and ray://HOST:PORT from outside the cluster. "
-        f"This process has {ours}, and the cluster must have the same."
+        f"This process has {ours}, and the cluster must have the same: `ray --version` on its head tells."
     )
 
 

@@ -9,8 +9,8 @@ from importlib.metadata import PackageNotFoundError, version
 from lpigd_dist.errors import JobError
 
 # The releases that we start. On each, the tests of `tests/workers/test_ray_releases.py` have traced every socket of
-# our nodes. Earlier ones lack what `ray_start` relies on, and before 2.52 have no tokens.
-FIRST_STARTED, LAST_STARTED = (2, 54), (2, 61)
+# our nodes. Earlier ones have not passed those tests, and before 2.52 have no tokens.
+FIRST_STARTED, LAST_STARTED = (2, 55), (2, 61)
 
 
 def installed_release() -> str:

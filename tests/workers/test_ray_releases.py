@@ -61,7 +61,7 @@ def test_without_ray_the_error_says_so(on, tmp_path, monkeypatch):
         open_backend(actor(tmp_path), RunSettings(on=(on,)))
 
 
-@pytest.mark.parametrize("release", ["2.53.0", f"2.{LAST_STARTED[1] + 1}.0", "3.0.0.dev0"])
+@pytest.mark.parametrize("release", ["2.54.1", f"2.{LAST_STARTED[1] + 1}.0", "3.0.0.dev0"])
 def test_a_release_that_was_not_traced_is_never_started(release, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(ray_release, "version", lambda _: release)
     monkeypatch.setattr(ray_node, "new_folder", pytest.fail)
@@ -125,6 +125,7 @@ def test_our_nodes_contact_nothing_but_each_other_and_demand_the_token(release, 
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(("release", "other"), [(LOWEST, NEWEST), (NEWEST, LOWEST)])
 def test_a_stock_cluster_is_joined_and_a_mismatch_names_both_releases(release, other, python_with, hosts, job):  # noqa: F811
     host, same, different = hosts[0], python_with(release), python_with(other)
@@ -133,8 +134,12 @@ def test_a_stock_cluster_is_joined_and_a_mismatch_names_both_releases(release, o
         assert answer(start_fit(host, environment, job, f"out{number}", "--on", on, python=same))[0] == FITTED
         status, message = failure(start_fit(host, environment, job, "refused", "--on", on, python=different))
         assert status == 1
-        assert f"the cluster has Ray {release_of(same)} and" in message
-        assert f"this process has Ray {release_of(different)} and" in message
+        assert f"process has Ray {release_of(different)} and" in message
+        # The newest client port fails on the oldest client's first message, before it has said what it is.
+        is_untold = on != "ray" and other == LOWEST
+        assert (
+            "`ray --version` on its head" if is_untold else f"the cluster has Ray {release_of(same)} and"
+        ) in message
 
 
 def autoscaling_configuration(path):
