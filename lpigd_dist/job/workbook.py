@@ -132,7 +132,7 @@ def _refuse_uncalculated(
 ) -> None:
     """A library that writes a formula stores no value for it, or stores 0 and asks for a calculation."""
     inside = rows[rows < len(text)]
-    lacking = [*inside[text.gather(inside).is_null().to_numpy()], *rows[rows >= len(text)]]
+    lacking = [*inside[(text.gather(inside).fill_null("") == "").to_numpy()], *rows[rows >= len(text)]]
     if markup.stale and len(inside) and (numbers.gather(inside) == 0).fill_null(False).all():
         lacking = list(inside)
     if lacking:
