@@ -41,6 +41,9 @@ def serve(
     heartbeat: Annotated[
         float, typer.Option(metavar="SECONDS", help="The longest silence on a stream. Keep it below a proxy's timeout.")
     ] = 10.0,
+    keep_failed: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Of a command's failed calls, the last N keep their folders.")
+    ] = 10,
 ) -> None:
     """Host a job's oracle for fits that run elsewhere. It needs no data file, and prints its URL when ready."""
     import logging
@@ -62,5 +65,6 @@ def serve(
         usage,
         metrics_listen,
         heartbeat,
+        keep_failed,
     )
     server.serve(load_hosted(job, workers=workers), settings, typer.echo)

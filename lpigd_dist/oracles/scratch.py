@@ -8,11 +8,14 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 # A call that is killed after this share of its timeout is taken to have run out of time.
 NEARLY_OUT_OF_TIME = 0.8
+# LABEL:COUNT, set by a server, whose clients could otherwise fill its disk with the folders of failed calls.
+KEPT_VARIABLE = "LPIGD_KEPT_FOLDERS"
 _OVERDUE = "lpigd.overdue"
 
 
@@ -37,8 +40,16 @@ def call_folder(scratch: Path, timeout: float | None) -> Iterator[Path]:
 
 
 def keep(folder: Path) -> Path:
-    """Set a failed call's folder aside for the user."""
-    return folder.replace(tempfile.mkdtemp(prefix="lpigd-failed-", dir=folder.parent))
+    """Set a failed call's folder aside for the user. Under a limit, the oldest with the same label make room."""
+    if KEPT_VARIABLE not in os.environ:
+        return folder.replace(tempfile.mkdtemp(prefix="lpigd-failed-", dir=folder.parent))
+    label, _, most = os.environ[KEPT_VARIABLE].partition(":")
+    prefix = f"lpigd-failed-{label}."
+    kept = folder.replace(tempfile.mkdtemp(prefix=f"{prefix}{time.time_ns()}.", dir=folder.parent))
+    for old in sorted(folder.parent.glob(f"{prefix}*"))[: -int(most)]:
+        if old != kept:
+            shutil.rmtree(old, ignore_errors=True)
+    return kept
 
 
 def sweep(scratch: Path) -> None:

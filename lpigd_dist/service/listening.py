@@ -40,6 +40,7 @@ class ServeSettings:
     usage: Path | None = None
     metrics_listen: str | None = None
     heartbeat: float = 10.0
+    keep_failed: int = 10
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import math
+import os
 import signal
 import time
 from collections.abc import Callable
+from unittest.mock import patch
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -14,6 +17,7 @@ from grpc_reflection.v1alpha import reflection
 
 from lpigd_dist.errors import JobError
 from lpigd_dist.job.job import Hosted
+from lpigd_dist.oracles.scratch import KEPT_VARIABLE
 from lpigd_dist.service.accounts import Accounts
 from lpigd_dist.service.admission import Admission
 from lpigd_dist.service.certificates import Certificates
@@ -37,7 +41,10 @@ logger = logging.getLogger(__name__)
 def serve(hosted: Hosted, settings: ServeSettings, ready: Callable[[str], object]) -> None:
     """Host the oracle until SIGTERM has drained it. `ready` gets its URL once the workers are set up."""
     server = _Server(hosted, settings)
+    # The label outlasts a restart, and tells this oracle's folders from those of others in the same scratch folder.
+    label = hashlib.sha256(repr((hosted.name, hosted.oracle.signature)).encode()).hexdigest()[:8]
     with contextlib.ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, {KEPT_VARIABLE: f"{label}:{settings.keep_failed}"}))
         backend = stack.enter_context(contextlib.closing(LocalBackend(hosted.oracle, hosted.run, settings.oracle_log)))
         asyncio.run(server.run(backend, ready, stack))
 

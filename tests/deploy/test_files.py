@@ -161,6 +161,7 @@ def test_the_units_server_serves_a_named_token_and_stops_cleanly(hosts, moved, t
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_the_ray_jobs_entrypoint_runs_through_rays_job_server(hosts, job, marks, tmp_path):  # noqa: F811
     if not importlib.util.find_spec("aiohttp_cors"):
         pytest.skip("needs the extra `kubernetes`, for Ray's job server")
@@ -168,7 +169,10 @@ def test_the_ray_jobs_entrypoint_runs_through_rays_job_server(hosts, job, marks,
     path = f"{DEPLOY / 'kubernetes'}{os.pathsep}{os.environ['PATH']}"
     environment = {"RAY_AUTH_TOKEN": "for-this-test", "HOME": str(tmp_path), "PATH": path}
     options = [f"--{name}={value}" for name, value in CLUSTER["headGroupSpec"]["rayStartParams"].items()]
-    head.start([*RAY_NODE, "--head", f"--node-ip-address={head.address}", *options], environment)
+    with (tmp_path / "head.log").open("w") as log:
+        command = [*RAY_NODE, "--head", f"--node-ip-address={head.address}", *options]
+        head.start(command, environment | {"PYTHONUNBUFFERED": "1"}, stdout=log)
+    until(lambda: "Ray runtime started" in (tmp_path / "head.log").read_text())  # a node waits only 30 s for it
     joining = environment | {"RAY_ADDRESS": f"{head.address}:6379"}
     start_ray_node(node, joining)
     await_ray_nodes(head, joining, 2)

@@ -233,3 +233,21 @@ def test_metrics_count_each_clients_calls_and_the_load(host, tmp_path):
     assert scrape()["call_seconds_total"] > 0
     server.process.terminate()
     assert server.process.wait(60) == 0
+
+
+FAILING_JOB = """
+data = { inputs = ["mode", "value"], outputs = ["y"] }
+oracle = { command = ["sh", "-c", "echo $1; exit 1", "{{mode}}", "{{value}}", "{{slope}}", "{{shift}}"], scratch = "s" }
+parameters = { slope = 1, shift = 1 }
+"""
+
+
+def test_only_the_last_failed_calls_keep_their_folders_also_over_a_restart(host):
+    server = host(job=FAILING_JOB)
+    (server.folder / "s" / "lpigd-failed-of-a-fit").mkdir(parents=True)
+    for values, kept in ((range(8), [5, 6, 7]), ([8], [6, 7, 8])):
+        server.start("--keep-failed", 3)
+        assert set(joined(send(server.stub(), batch(*[(NORMAL, v) for v in values]))).statuses) == {pb.STATUS_ERROR}
+        server.kill()
+        assert sorted(float(file.read_text()) for file in server.folder.glob("s/*/lpigd.stdout")) == kept
+    assert (server.folder / "s" / "lpigd-failed-of-a-fit").exists()
