@@ -18,6 +18,7 @@ Resources = Mapping[str, float]
 
 SURVEY_SECONDS = 0.5  # how late a new node is seen; a survey is two small requests
 FORMING_SECONDS = 20.0  # for a first node to join, or an autoscaler, which looks every 5 s, to begin launching one
+REPORT_SECONDS = 2.0  # for an autoscaler to hear that a demand is withdrawn: nodes report theirs once a second
 LAUNCH_SECONDS = 1800.0  # for an autoscaler's node to boot and fetch its image
 RETURN_SECONDS = 60.0  # for a preempted node to be replaced, when it was the last
 SILENT_SECONDS = 20.0  # well under the minute after which Ray ends a process that has lost the head
@@ -193,6 +194,7 @@ class Capacity:
         elif self._demand and not needed:
             self._demand.withdraw()
             self._demand = None
+            time.sleep(REPORT_SECONDS)
 
     def _room(self) -> int:
         return room(self._request, self._survey.nodes.values())
