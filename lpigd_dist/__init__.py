@@ -10,9 +10,9 @@ from lpigd_dist.errors import JobError, LpigdError, OracleError, WorkerError
 
 if TYPE_CHECKING:
     from lpigd_dist.api import fit, minimize, run
-    from lpigd_dist.interpolation.grid import grid_weights
     from lpigd_dist.prediction import Prediction, predict
     from lpigd_dist.report.result import Result
+    from lpigd_dist.solver.grid.formula import grid_weights
 
     __version__: str
 
@@ -34,7 +34,7 @@ _MODULES = {
     "fit": "api",
     "minimize": "api",
     "run": "api",
-    "grid_weights": "interpolation.grid",
+    "grid_weights": "solver.grid.formula",
     "Result": "report.result",
     "Prediction": "prediction",
     "predict": "prediction",

@@ -149,7 +149,12 @@ class _Fit(Watcher):
             problem = _started_at(self._job.problem, self._record.rewind())
             method = replace(self._job.method, tolerance=self._tolerance)
             self._solver = _solver_class()(
-                problem, method, rounds.width, rounds.backend.shards, earlier=self._record.stored_calls
+                problem,
+                method,
+                rounds.width,
+                rounds.backend.shards,
+                self._record.stored_calls,
+                self._record.earlier_paths,
             )
             try:
                 self._drive(self._solver, rounds)
@@ -222,7 +227,6 @@ class _Fit(Watcher):
 
     def tick(self, load: Load) -> None:
         self._count()
-        self._standing.load = load
         self._show()
 
     def worked(self, span: Span) -> None:

@@ -23,10 +23,10 @@ from lpigd_dist.job.rows import read_file, without_missing
 from lpigd_dist.job.schema import DataTable, DateTable
 from lpigd_dist.job.validation import listing
 from lpigd_dist.oracles.protocol import former_fingerprint
-from lpigd_dist.report.fitted import SUFFIXES, suffix_for, write_fitted
-from lpigd_dist.report.folder import JOB_FILE, JOB_FORMAT
+from lpigd_dist.report import stored_job
+from lpigd_dist.report.fitted import SUFFIXES, measurements, suffix_for, write_fitted
 from lpigd_dist.report.progress import Progress, open_progress
-from lpigd_dist.report.result import Result, number, read_stored
+from lpigd_dist.report.result import Result, number
 from lpigd_dist.report.standing import Standing
 from lpigd_dist.rounds import Rounds, Watcher, open_rounds
 from lpigd_dist.text import aligned, counted, printable
@@ -130,16 +130,12 @@ def _file_to_write(out: Path, x: Any, rows: int) -> Path:
 def _stored_source(result: Result | Location) -> tuple[Source, str]:
     """The job file as it was fitted, and its oracle's fingerprint then."""
     folder = None if isinstance(result, Result) else Path(result) if Path(result).is_dir() else Path(result).parent
-    if folder is None or not (folder / JOB_FILE).exists():
+    if folder is None or not (folder / stored_job.FILE).exists():
         raise JobError(
             "This result does not say which oracle it is for. Name the job file (--job FILE, or job=...), "
             "or in Python pass the function as simulate=..."
         )
-    stored = read_stored(folder / JOB_FILE, JOB_FORMAT)
-    source = Source(Path(stored["path"]), stored["text"])
-    if not source.path.parent.is_dir():
-        raise JobError(f"The job of this fit was {source.path}, which has moved. Name it (--job FILE, or job=...).")
-    return source, stored["fingerprint"]
+    return stored_job.read_job(folder)
 
 
 def _of_job_file(source: Source, fitted: Result, x: Any, y: Any, options: Mapping[str, Any]) -> Job:
@@ -215,7 +211,6 @@ class _Shown(Watcher):
 
     def tick(self, load: Load) -> None:
         self.rounds.count(self.standing)
-        self.standing.load = load
         self.display.update()
 
 
@@ -232,20 +227,18 @@ def _run(
         open_rounds(job.oracle, job.run, job.timeout, journal, fresh, job.problem.parameters) as rounds,
     ):
         interruption.listen()
-        from lpigd_dist.solver.predict import predict as predict_rows  # with SciPy, while the workers start
+        from lpigd_dist.solver.inference.predict import predict as predict_rows  # with SciPy, while the workers start
 
         rounds.forget_failures()  # with no step to shorten, they would only end this run too
         rounds.watcher = _Shown(rounds, standing, display)
-        return rounds.drive(predict_rows(job.problem, theta, allowed)), rounds.oracle_calls
+        return rounds.drive(predict_rows(job.problem, theta, allowed, fitted.node_inputs)), rounds.oracle_calls
 
 
 def _compared(job: Job, fitted: Result, values: Array, calls: int, file: Path | None) -> Prediction:
     problem = job.problem
     assert problem.y is not None
     fit_rmse = {name: fitted.rmse.get(name) for name in problem.outputs}
-    residuals = problem.y - values
-    if problem.censored is not None:
-        residuals[problem.censored != 0] = np.nan
+    residuals = measurements(problem) - values
     measured = {name: each[~np.isnan(each)] for name, each in zip(problem.outputs, residuals.T, strict=True)}
     rmse = {name: number(np.sqrt(np.mean(each**2))) if len(each) else None for name, each in measured.items()}
     bias = {name: number(each.mean()) if len(each) else None for name, each in measured.items()}

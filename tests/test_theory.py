@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from lpigd_dist import theory
 from lpigd_dist.bench.paper.formula import literal_systems
 from lpigd_dist.errors import JobError
-from lpigd_dist.interpolation.grid import KERNELS, grid_weights
+from lpigd_dist.solver.grid.formula import KERNELS, grid_weights
 
 SMALL = [(1, 0), (1, 1), (1, 4), (2, 1), (2, 2), (2, 4), (3, 2), (3, 3)]
 SETTING = theory.Setting(d=1, eta=2, L1=4, L2=3, mu=0.5, p=6, epsilon=1e-4, n=1000, gap=2)

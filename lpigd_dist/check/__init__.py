@@ -14,8 +14,7 @@ from lpigd_dist.job.job import Job
 from lpigd_dist.job.validation import listing
 from lpigd_dist.journal.record import Record
 from lpigd_dist.rounds import Rounds, Watcher
-from lpigd_dist.solver.caller import Caller
-from lpigd_dist.solver.layout import own_sites, shared_sites
+from lpigd_dist.solver.trajectories import own_sites, shared_sites
 from lpigd_dist.text import counted, duration, printable
 from lpigd_dist.workers.scheduler import Scheduler, Span
 
@@ -92,7 +91,7 @@ def check_job(job: Job) -> Checkup:
         rounds = Rounds(backend, scheduler, Record(), watcher=stopwatch)
         found = rounds.drive(prober.rounds())
         check_interference(rounds, problem.parameters, prober.rows[0].x, prober.rows[0].along)
-        sites = rounds.drive(shared_sites(Caller(problem, prober.space), sites, job.method.seed))
+        sites = rounds.drive(shared_sites(prober.evaluations, job.method.seed))
         width = rounds.width
     seconds = float(np.median(stopwatch.seconds))  # a worker's first call may compile or load
     cost = forecast(problem, job.method, sites, found.has_jacobian, seconds, width)

@@ -5,9 +5,9 @@ The constants follow the fits of `lpigd bench calls`. Set them anew when the sol
 
 from dataclasses import dataclass
 
-from lpigd_dist.interpolation.sites import Sites
 from lpigd_dist.solver.problem import Method, Problem
-from lpigd_dist.solver.setting import WIDE
+from lpigd_dist.solver.setting import eagerness
+from lpigd_dist.solver.surrogate.sites import Sites
 
 # A smooth model of d inputs typically takes NODES * d ** NODE_GROWTH nodes.
 NODES, NODE_GROWTH = 20, 1.5
@@ -45,7 +45,7 @@ def forecast(
     fewest, most = (len(sites) * (1 + slopes) * passes for passes in ALL_ROWS_PASSES)
     reason = _no_saving(problem, method, sites, nodes)
     typical = nodes * (GRADIENT_CALLS if problem.y is None else VALUE_CALLS + SLOPE_CALLS * slopes)
-    typical *= WIDE_GROWTH if width >= WIDE else 1
+    typical *= WIDE_GROWTH ** eagerness(width)
     counts = (fewest, most, most) if reason else (typical / SPREAD, typical * SPREAD, typical * SPREAD * ROUGH)
     low, high, rough = (_two_digits(min(count, most) * method.starts) for count in counts)
 

@@ -17,6 +17,7 @@ from lpigd_dist.job.validation import listing, nearest, suggestion, validate
 from lpigd_dist.oracles.protocol import Oracle, Signature
 from lpigd_dist.oracles.spec import OracleSpec, build_oracle
 from lpigd_dist.oracles.table import KEYS as ORACLE_KEYS
+from lpigd_dist.solver.losses import LOSSES
 from lpigd_dist.solver.problem import Method, Parameter
 from lpigd_dist.workers.protocol import RunSettings
 
@@ -72,7 +73,7 @@ class Tables:
         """Refuse keys that mean nothing to this kind of oracle."""
         if kind == "simulator" and not self.data.outputs:
             raise JobError("[data] outputs is missing. Name the measured columns, in the simulator's order.")
-        if self.method.loss in ("poisson", "bernoulli") and set(self.data.transform) - {"none"}:
+        if LOSSES[self.method.loss].scale_from == "nothing" and set(self.data.transform) - {"none"}:
             raise JobError(
                 f'[data] transform does not go with loss = "{self.method.loss}", which already sets the noise of the '
                 'measurements as they are. Remove transform, or use loss = "squared".'

@@ -15,6 +15,7 @@ from lpigd_dist.job.header import wanted_by
 from lpigd_dist.job.margins import without_margins
 from lpigd_dist.job.schema import DataTable
 from lpigd_dist.job.summaries import refuse_summaries
+from lpigd_dist.solver.losses import LOSSES
 from lpigd_dist.solver.problem import Parameter, Problem
 
 
@@ -148,13 +149,8 @@ def check_outputs(rows: Rows, problem: Problem, loss: str) -> tuple[str, ...]:
         if problem.censored is not None and loss != "squared":
             reason = f'is the limit of a censored measurement, which loss = "{loss}" cannot fit. Use loss = "squared".'
             rows.refuse(problem.censored[:, index] != 0, y, name, reason)
-        if loss == "poisson":
-            rows.refuse(
-                y < 0, y, name, 'is negative, but loss = "poisson" fits counts. Correct it, or change the loss.'
-            )
-        if loss == "bernoulli":
-            reason = 'is outside [0, 1], but loss = "bernoulli" fits outcomes of 0 or 1. Recode it, or change the loss.'
-            rows.refuse((y < 0) | (y > 1), y, name, reason)
+        low, high = LOSSES[loss].domain
+        rows.refuse((y < low) | (y > high), y, name, LOSSES[loss].refusal)
         gaps = int(np.isnan(y).sum())
         if gaps == len(y):
             raise JobError(f"{rows.origin.name}: column {name!r} is empty in every row. Remove it from outputs.")

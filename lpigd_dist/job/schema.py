@@ -14,6 +14,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from lpigd_dist.errors import JobError
 from lpigd_dist.job.validation import shown, validate
+from lpigd_dist.solver.losses import LOSSES
+from lpigd_dist.solver.optimize import OPTIMIZERS
 from lpigd_dist.solver.problem import Method, Parameter, Prior
 from lpigd_dist.workers.protocol import RunSettings
 
@@ -246,9 +248,9 @@ class MethodTable(Table):
     """A key that is left out takes its default from `Method`."""
 
     tolerance: Positive | None = None
-    loss: Literal["squared", "huber", "poisson", "bernoulli"] | None = None
+    loss: Literal[tuple(LOSSES)] | None = None  # type: ignore[valid-type]
     nodes: Literal["adaptive", "grid", "all"] | None = None
-    optimizer: Literal["auto", "gauss-newton", "lbfgs", "nesterov", "gd", "sgd", "minibatch", "svrg"] | None = None
+    optimizer: Literal[tuple(OPTIMIZERS)] | None = None  # type: ignore[valid-type]
     max_calls: Count | None = None
     seed: Whole | None = None
     starts: Count | None = None

@@ -310,6 +310,13 @@ class Journal:
         ((earlier,),) = self._run(f"SELECT coalesce(earlier, 0) FROM {table} WHERE id = ?", row)
         return RecordedPath(start, end, tuple(tolerance for _, tolerance in steps), earlier)
 
+    def earlier_paths(self, fit: Fit) -> list[tuple[Array, Array]]:
+        """The first and last theta of each other fit of this model, as they stood when this one took its first step."""
+        query = """SELECT min(id), max(id) FROM steps WHERE fit IN (SELECT id FROM fits WHERE model_key = ? AND id < ?)
+            AND id < coalesce((SELECT min(id) FROM steps WHERE fit = ?), 1 << 62) GROUP BY fit ORDER BY max(id)"""
+        ends = [tuple(map(self._theta, steps)) for steps in self._run(query, self._model_key, fit.id, fit.id)]
+        return [(first, last) for first, last in ends if first is not None and last is not None]
+
     def add_result(self, fit: Fit, text: bytes, written_in: int = FORMAT) -> None:
         statement = "INSERT INTO results (digest, fit, model, format) VALUES (?,?,?,?)"
         self._run(statement, hashlib.sha256(text).digest(), fit.id, self._model, written_in)

@@ -47,6 +47,7 @@ class Record:
     width: int | None = None
     earlier_calls = 0  # that earlier runs of this fit started
     stored_calls: Iterable[tuple[Calls, Replies]] = ()  # for the solver to begin with, since the last `rewind`
+    earlier_paths: Sequence[tuple[Array, Array]] = ()  # the first and last thetas of the fits that made them
     warnings: tuple[str, ...] = ()
 
     @property
@@ -184,6 +185,7 @@ class JournalRecord(Record):
         path = self._journal.recorded_path(self._fit)
         handed = self._journal.located_batches(path.earlier)
         self.stored_calls = StoredCalls(self._journal, handed)
+        self.earlier_paths = self._journal.earlier_paths(self._fit) if path.start is None else ()
         self._replay = Replay(self._journal, self.replayed_calls, handed)
         self._goal, self._accepted, self._tolerances, self._steps = path.end, path.start, path.tolerances, 0
         self._failures_passed, self._failed_anew = 0, False

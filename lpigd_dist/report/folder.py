@@ -19,10 +19,9 @@ from lpigd_dist.report.page import Page, RowPlots, fit_page, row_plots
 from lpigd_dist.report.result import FILE as RESULT_FILE
 from lpigd_dist.report.result import NODES_FILE, Result, Step
 from lpigd_dist.report.standing import Standing
+from lpigd_dist.report.stored_job import write_job
 from lpigd_dist.solver.problem import Solution
 
-JOB_FILE = "job.json"
-JOB_FORMAT = 1
 FITTED = "fitted"
 FITTED_FILES = tuple(FITTED + suffix for suffix in SUFFIXES)
 RUNNING = "The fit was still running at this time. If it has since been killed, run it again to go on."
@@ -129,17 +128,9 @@ class Folder:
 
     def end(self) -> None:
         """The run is over, and the report shows the result that is here."""
-        self._write_job()
+        write_job(self.path, self._job)
         (self.path / html.UNFINISHED_FILE).unlink(missing_ok=True)
         html.write_report(self.path)
-
-    def _write_job(self) -> None:
-        """What `predict` builds the oracle from."""
-        if source := self._job.source:
-            stored = {"format": JOB_FORMAT, "path": str(source.path), "text": source.text}
-            write_text(self.path / JOB_FILE, json.dumps(stored | {"fingerprint": self._job.oracle.fingerprint()}))
-        else:
-            (self.path / JOB_FILE).unlink(missing_ok=True)
 
     def _store(self, page: Page, name: str) -> None:
         write_text(self.path / name, json.dumps({"format": html.FORMAT} | asdict(page)))

@@ -12,7 +12,6 @@ from lpigd_dist.report.result import Result, Step, number
 from lpigd_dist.report.timeline import Timeline
 from lpigd_dist.report.usage import Usage
 from lpigd_dist.solver.problem import Iteration, Solution
-from lpigd_dist.workers.scheduler import Load
 
 
 @dataclass
@@ -25,7 +24,6 @@ class Standing:
     replayed_calls: int = 0
     failed_calls: int = 0
     calls_left: int | None = None  # under max_calls
-    load: Load | None = None
     usage: Usage = field(default_factory=Usage)
     history: list[Step] = field(default_factory=list)
     timeline: Timeline = field(default_factory=Timeline)

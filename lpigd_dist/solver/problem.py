@@ -8,6 +8,8 @@ import numpy as np
 
 from lpigd_dist.calls import Array, Indices
 
+MOST_COVARIED = 200  # A gradient oracle with more parameters gets no p × p matrix, and so no covariance.
+
 
 @dataclass(frozen=True)
 class Prior:
@@ -44,6 +46,7 @@ class Problem:
     along: Array | None = None  # (n, 1 + signals), in the file's order
     row_numbers: Indices | None = None  # (n,), what messages call each row: its line in the file
     censored: Array | None = None  # (n, q); -1 where the value lies below y, 1 where it lies above, else 0
+    prior_covariance: Array | None = None  # (p, p), on the searched scale; zero for a parameter that it does not name
 
 
 @dataclass(frozen=True)
@@ -51,9 +54,9 @@ class Method:
     """The job's [method] table. None means: choose from measurements."""
 
     tolerance: float = 0.1
-    loss: Literal["squared", "huber", "poisson", "bernoulli"] = "squared"
+    loss: str = "squared"  # a key of `LOSSES`
     nodes: Literal["adaptive", "grid", "all"] = "adaptive"
-    optimizer: Literal["auto", "gauss-newton", "lbfgs", "nesterov", "gd", "sgd", "minibatch", "svrg"] = "auto"
+    optimizer: str = "auto"  # a key of `OPTIMIZERS`
     max_calls: int | None = None
     seed: int = 0
     starts: int = 1  # beyond the first, drawn within the bounds

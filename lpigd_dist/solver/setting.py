@@ -1,38 +1,35 @@
-"""What nodes and optimisers are built from."""
+"""What every part of one fit is built from."""
 
 from dataclasses import dataclass
-from math import sqrt
 
-from lpigd_dist.interpolation.sites import Sites
+import numpy as np
+
 from lpigd_dist.shards import ShardRunner
-from lpigd_dist.solver.problem import Method, Problem
-from lpigd_dist.solver.reducer import Measured
+from lpigd_dist.solver.problem import MOST_COVARIED, Method, Problem
 from lpigd_dist.solver.space import Space
-
-FINE = 1.5  # jolts: a coarser tolerance is out of a few rows' reach
-WIDE = 8  # with this many workers, rounds cost more than calls
+from lpigd_dist.solver.surrogate.sites import Sites
+from lpigd_dist.solver.tuning import TUNING
 
 
 @dataclass
-class Setting:
+class FitSetting:
     problem: Problem
-    method: Method  # replaced when a resumed fit is given another tolerance
-    width: int
+    method: Method  # This is replaced when a resumed fit is given another tolerance.
+    width: int  # This is the number of workers.
     shards: ShardRunner
     space: Space
-    sites: Sites  # the rows, merged
-    measured: Measured | None  # in the file's order; None for a gradient oracle
+    sites: Sites
 
     @property
-    def wide(self) -> bool:
-        return self.width >= WIDE
+    def eagerness(self) -> float:
+        return eagerness(self.width)
 
     @property
-    def jolt(self) -> float:
-        """How far a typical row moves the answer, in standard errors."""
-        return sqrt(len(self.space) / len(self.problem.x))
+    def has_covariance(self) -> bool:
+        """Whether a gradient oracle's rows are summed into a p × p matrix."""
+        return len(self.space) <= MOST_COVARIED and len(self.space) < len(self.problem.x)
 
-    @property
-    def fine(self) -> bool:
-        """Whether a few rows beside a kink can decide if the tolerance is met."""
-        return self.method.tolerance < FINE * self.jolt
+
+def eagerness(width: int) -> float:
+    """How readily calls are spent to save rounds: 0 for two workers, rising to 1 with the log of their number."""
+    return float(np.clip(np.log(width / 2) / np.log(TUNING.eager_workers / 2), 0.0, 1.0))

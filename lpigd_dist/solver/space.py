@@ -1,6 +1,8 @@
 """The space that is searched: z holds the parameters that are not fixed, in logarithms where the job says so."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from lpigd_dist.solver.problem import Parameter
 
 
 class Space:
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
+    def __init__(self, parameters: Sequence[Parameter], prior_covariance: Array | None = None) -> None:
         self.moving = np.flatnonzero([not parameter.fixed for parameter in parameters])
         self._all = np.array([parameter.start for parameter in parameters], float)
         moving = [parameter for parameter in parameters if not parameter.fixed]
@@ -21,7 +23,14 @@ class Space:
         self._given = self._searched(self._all[self.moving])
         self.start = self.snapped(self._given)
         priors = [parameter.prior for parameter in moving]
-        self.prior_root = np.array([1 / prior.sd if prior else 0.0 for prior in priors])
+        self.has_prior = np.array([prior is not None for prior in priors], bool)
+        self._prior_sd = np.array([prior.sd if prior else np.inf for prior in priors])
+        self._correlated, self._decorrelate = np.zeros(len(priors), bool), np.zeros((0, 0))
+        if prior_covariance is not None:
+            self._correlated = np.diag(prior_covariance)[self.moving] > 0
+            chosen, sd = self.moving[self._correlated], self._prior_sd[self._correlated]
+            correlation = prior_covariance[np.ix_(chosen, chosen)] / np.outer(sd, sd)
+            self._decorrelate = np.linalg.inv(np.linalg.cholesky(correlation))
         self.prior_mean = self._searched(np.array([prior.mean if prior else 1.0 for prior in priors]))
 
     def __len__(self) -> int:
@@ -34,14 +43,38 @@ class Space:
         theta[self.moving] = np.where(z == self._given, theta[self.moving], np.clip(natural, *self._limits))
         return theta
 
+    def find(self, theta: Array) -> Array | None:
+        """The z of this theta. None if it is outside the bounds, or differs in a fixed parameter."""
+        z = self._searched(theta[self.moving])
+        inside = np.isfinite(z).all() and (z >= self.low).all() and (z <= self.high).all()
+        return z if inside and not np.delete(theta != self._all, self.moving).any() else None
+
     def stretch(self, z: Array) -> Array:
         """d theta / d z."""
         return np.where(self.log, self._natural(z), 1.0)
 
-    def sizes(self, z: Array) -> Array:
-        """A change that is large for each parameter, as far as its value and bounds tell."""
-        guess = np.where(self.start == 0, 1.0, np.abs(self.start))
-        return np.minimum(np.where(self.log, 1.0, np.maximum(np.abs(z), guess)), self.high - self.low)
+    def room(self, z: Array) -> Array:
+        """The longest move that each parameter can make, signed toward its farther bound."""
+        return np.where(self.high - z >= z - self.low, self.high - z, self.low - z)
+
+    @cached_property
+    def prior_rows(self) -> Array:
+        """(priors, p): the priors as measurements. Their loss is |prior_rows (z - prior_mean)|² / 2."""
+        rows = np.eye(len(self))
+        rows[np.ix_(self._correlated, self._correlated)] = self._decorrelate
+        return (rows / self._prior_sd)[self.has_prior]
+
+    def prior_gradient(self, z: Array) -> Array:
+        """It forms no p × p matrix, since a gradient oracle may have very many parameters."""
+        pull = (z - self.prior_mean) / self._prior_sd
+        pull[self._correlated] = self._decorrelate.T @ (self._decorrelate @ pull[self._correlated])
+        return pull / self._prior_sd
+
+    def free(self, z: Array) -> Mask:
+        return (z > self.low) & (z < self.high)
+
+    def named(self, chosen: Mask) -> tuple[str, ...]:
+        return tuple(self.names[index] for index in np.flatnonzero(chosen))
 
     def held(self, z: Array, gradient: Array) -> Mask:
         """The parameters that this gradient presses against a bound."""
@@ -67,7 +100,7 @@ class Space:
         for index, spec in self._formats:
             mantissa, _, exponent = format(natural[index], "#" + spec.lstrip("#")).lower().partition("e")
             quanta[index] = 10.0 ** (int(exponent or 0) - len(mantissa.partition(".")[2]))
-        return np.maximum(quanta / self.stretch(z), np.spacing(np.abs(z)))
+        return np.maximum(np.maximum(quanta / self.stretch(z), np.spacing(np.abs(z))), 1e-120)
 
     def _natural(self, z: Array) -> Array:
         return np.where(self.log, np.exp(np.clip(z, -700, 700) * self.log), z)
@@ -75,3 +108,28 @@ class Space:
     def _searched(self, natural: Array) -> Array:
         with np.errstate(divide="ignore"):
             return np.where(self.log, np.log(np.maximum(natural, 0.0)), natural)
+
+
+@dataclass(frozen=True)
+class ParameterSizes:
+    """For each parameter, a change in z that is large.
+
+    It begins as the parameter's own value. Where the response shows that the value says nothing, as for a date or a
+    start of 0, `least` is the measured size and `origin` is where it was measured.
+    """
+
+    space: Space
+    least: Array
+    origin: Array
+
+    @classmethod
+    def of(cls, space: Space, z: Array) -> "ParameterSizes":
+        return cls(space, np.where(space.log | (z == 0), 1.0, np.abs(z)), np.zeros(len(z)))
+
+    def at(self, z: Array) -> Array:
+        return np.minimum(
+            np.maximum(self.least, np.abs(z - self.origin) * ~self.space.log), self.space.high - self.space.low
+        )
+
+    def measured(self, which: Mask, sizes: Array, z: Array) -> "ParameterSizes":
+        return ParameterSizes(self.space, np.where(which, sizes, self.least), np.where(which, z, self.origin))

@@ -95,7 +95,8 @@ def test_a_simulator_with_its_own_jacobian_pays_no_differences(plain, log):
     result = fit(own, x, y, parameters)
     assert_agrees(result, reference)
     assert result.oracle_calls < fit(differenced, x, y, parameters).oracle_calls
-    assert len(np.unique(own.thetas, axis=0)) < len(np.unique(differenced.thetas, axis=0)) / 2
+    one_moved = [(np.count_nonzero(each.thetas - each.thetas[0], axis=1) == 1).any() for each in (own, differenced)]
+    assert one_moved == [False, True]
 
 
 def test_an_own_jacobians_column_for_a_fixed_parameter_is_left_out(plain):

@@ -179,6 +179,31 @@ def test_predict_refuses_a_changed_model_unless_the_job_is_named(lpigd):
     assert figures["bias"]["level"] == pytest.approx(-1, abs=0.01)
 
 
+def test_no_file_of_the_folder_has_a_secret_from_env_and_predict_still_gets_it(lpigd):
+    solver = "awk -v t={{time}} -v a={{size}} -v k={{rate}} 'BEGIN { printf \\\"%.17g\\\", a * exp(-k * t) }'"
+    oracle = f'command = ["sh", "-c", "test -n \\"$PASSWORD\\" && {solver}"]\nenv = {{ PASSWORD = "s3cret" }}'
+    job = JOB.replace('simulate = "model.py:simulate"', oracle)
+    Path("tank/job.toml").write_text(job)
+    rmse = json.loads(lpigd("fit tank --on inline --json --out out").out)["rmse"]
+    predict = "predict out tank/data.csv --on inline --json"
+    assert json.loads(lpigd(predict).out)["rmse"] == pytest.approx(rmse, rel=0.01)
+    assert [file for file in Path("out").rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()] == []
+    for old, new in (("[data]", '[data]\ndecimal = ","'), ("s3cret", "other")):
+        Path("tank/job.toml").write_text(job.replace(old, new))
+        refused = lpigd(predict)
+        assert (refused.status, "--job" in refused.err) == (2, True)
+
+
+def test_predict_reads_a_job_json_of_format_1(lpigd):
+    lpigd("fit tank --on inline --out out")
+    fingerprint, path = load_hosted("tank").oracle.fingerprint(), Path("tank/job.toml").absolute()
+    path.unlink()
+    Path("out/job.json").write_text(
+        json.dumps({"format": 1, "path": str(path), "text": JOB, "fingerprint": fingerprint})
+    )
+    assert lpigd("predict out tank/data.csv --on inline").status == 0
+
+
 def test_predict_logs_the_oracles_prints_and_resumes_after_a_failure(lpigd):
     Path("tank/calls").touch()
     write_model(f"""print("chatter")

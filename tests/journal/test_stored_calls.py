@@ -54,7 +54,7 @@ def fit(tmp_path, monkeypatch):
 
     def fit(*script, seed=0, gain=1.0, max_calls=None, tolerance=0.1, status="converged", error=0.05):
         class Scripted:
-            def __init__(self, problem, method, width=1, shards=None, earlier=()):
+            def __init__(self, problem, method, width=1, shards=None, earlier=(), paths=()):
                 self.theta, self.earlier, self.status = np.array([problem.parameters[0].start]), earlier, "running"
 
             def steps(self):

@@ -1,15 +1,11 @@
 """Awkward problems, through the front door."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from scipy.special import expit
 
 import lpigd_dist as lpigd
 from lpigd_dist.errors import JobError, OracleError
-from lpigd_dist.solver.gauss_newton import GaussNewton
-from lpigd_dist.solver.metric import Quadratic
 
 RNG = np.random.default_rng(0)
 X, NOISE = RNG.uniform(0, 4, (3000, 1)), RNG.normal(0, 0.05, 3000)
@@ -126,13 +122,3 @@ def test_twenty_inputs_near_a_surface_cost_about_what_its_own_inputs_do():
     assert many.status == "converged"
     assert np.abs((many.theta - few.theta) / list(few.stderr.values())).max() < 0.2
     assert many.oracle_calls < 3 * few.oracle_calls
-
-
-def test_a_step_that_leaves_a_bound_against_the_gradient_is_still_shortened():
-    # The gradient presses the first parameter against its bound, yet the correlated second one draws it far off.
-    root = np.array([[1.0, 1.0], [0.0, 0.01]])
-    model = Quadratic(np.array([0.5, 1.0]), root, np.array([0.0, -np.inf]), np.full(2, np.inf))
-    setting = SimpleNamespace(measured=True)
-    damping = GaussNewton(setting)._damping(model, np.ones(2))
-    assert np.linalg.norm(model.newton) > 1000
-    assert np.linalg.norm(model.minimum(model.gradient, damping)) < 1.3

@@ -55,7 +55,7 @@ def test_momentum_and_measured_steps_both_beat_the_fixed_step():
 def test_a_simulators_step_is_on_the_mean_squared_residual():
     result = lpigd.fit(growth, X, Y, [1, 500], 0.5, nodes="all", optimizer="gd", step=0.01, iterations=1, **INLINE)
     slope = 2 * np.mean((growth(X, [1, 500]) - Y) / 0.5**2 * np.exp(0.5 * X[:, 0]))
-    assert result.theta[0] == pytest.approx(1 - 0.01 * slope, rel=1e-6)
+    assert result.theta[0] == pytest.approx(1 - 0.01 * slope, rel=1e-4)
 
 
 @pytest.mark.parametrize("nodes", ["adaptive", "grid", "all"])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from lpigd_dist.calls import Replies
-from lpigd_dist.solver.predict import predict
+from lpigd_dist.solver.inference.predict import predict
 from lpigd_dist.solver.problem import Parameter, Problem
 
 MODELS = {

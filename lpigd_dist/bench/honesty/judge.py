@@ -28,7 +28,8 @@ STEADY = 3e-4
 # Levenberg and Marquardt's dampings, tried in turn, for a Jacobian whose columns have a length of at most 1.
 DAMPINGS = 10.0 ** np.arange(-16, 5)
 # The factors by which a parameter is moved on a plateau: three to a decade, over more than any unit spans.
-FACTORS = 10 ** (np.arange(1, 91) / 3)
+# The first few are near 1, so that a pole beside a true minimum is not leapt over.
+FACTORS = np.r_[1 + 100.0 ** np.arange(-5, 0), 1.1, 10 ** (np.arange(1, 91) / 3)]
 # In standard errors: the first simplex at a kink.
 SIMPLEX = 0.02
 # A log parameter that has run off is held here, short of where its value would become 0 or infinite.

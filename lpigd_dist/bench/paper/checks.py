@@ -10,7 +10,7 @@ import numpy as np
 from lpigd_dist.bench.paper.contest import algorithm_1, run_solver
 from lpigd_dist.bench.paper.formula import literal_weights
 from lpigd_dist.bench.paper.problem import L1, MU, Cusped
-from lpigd_dist.interpolation.grid import Grid, grid_weights
+from lpigd_dist.solver.grid.formula import Grid, grid_weights
 from lpigd_dist.solver.problem import Iteration
 from lpigd_dist.theory import inexact_descent_bound
 

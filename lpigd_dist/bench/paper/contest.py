@@ -14,7 +14,7 @@ import numpy as np
 from lpigd_dist.bench.paper.problem import L1, MU, Cusped
 from lpigd_dist.calls import Array, Calls
 from lpigd_dist.solver.driver import Solver
-from lpigd_dist.solver.grid_nodes import SENSIBLE_NODES
+from lpigd_dist.solver.grid.surrogate import SENSIBLE_NODES
 from lpigd_dist.solver.problem import Iteration, Method
 
 BASELINES = ("gd", "sgd", "minibatch", "svrg")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from lpigd_dist.calls import Array
-from lpigd_dist.interpolation.grid import KERNELS
+from lpigd_dist.solver.grid.formula import KERNELS
 from lpigd_dist.theory import multi_indices
 
 

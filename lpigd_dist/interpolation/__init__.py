@@ -1,1 +1,0 @@
-"""Rows in, nodes and weights out. NumPy and SciPy only."""

@@ -1,0 +1,1 @@
+"""Derivatives in theta, from every call that can tell something about them."""

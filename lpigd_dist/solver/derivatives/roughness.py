@@ -1,0 +1,62 @@
+"""How rough the simulator is in theta, as the newest points have shown it.
+
+Each new point of a stencil is predicted from the others. The miss, summed over all rows, measures the roughness of the
+Jacobian. Only a part of it shifts the optimum: the part outside the Jacobian's span, as far as it meets the residuals.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lpigd_dist.calls import Array
+from lpigd_dist.solver.derivatives.stencil import contrast_variance
+from lpigd_dist.solver.tuning import TUNING
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A contrast of the changes over some moves, and its squared sizes."""
+
+    moves: Array  # (m, p)
+    contrast: Array  # (m,)
+    whole: float
+    shifting: float
+
+    @property
+    def per_noise(self) -> float:
+        """Its variance if every value has a noise of 1."""
+        return float(self.contrast @ self.contrast + self.contrast.sum() ** 2)
+
+
+@dataclass(frozen=True)
+class Roughness:
+    """Variances that multiply the stencil's K, in the squared unit of the misses."""
+
+    whole: float
+    shifting: float
+
+    @classmethod
+    def of(cls, misses: Sequence[Miss], metric: Array, noise: float, usual: float) -> "Roughness":
+        """A mean that soon forgets older misses. One that noise can explain counts little, and `usual` the least."""
+        sums, total = 1e-6 * np.array([usual, usual]), 1e-6
+        for age, miss in enumerate(reversed(misses)):
+            expected, from_noise = contrast_variance(miss.moves @ metric, miss.contrast), noise**2 * miss.per_noise
+            beyond = max(miss.whole - TUNING.surprising**2 * from_noise, 0.0)
+            signal = max(beyond, usual * expected)
+            weight = TUNING.roughness_memory**age * (signal / (signal + from_noise + 1e-300)) ** 2
+            sums = sums + weight * np.array([1.0, miss.shifting / (miss.whole + 1e-300)]) * beyond / expected
+            total += weight
+        return cls(*(sums / total))
+
+
+def split_misses(root: Array, gradient: Array, whiten: Array, step: Array) -> tuple[Array, Array]:
+    """The whole and the shifting part of each contrast.
+
+    `root` and `gradient` are summed over the Jacobian's p columns, and then over the contrasts. The residuals are taken
+    as they will be after the `step`.
+    """
+    p = len(step)
+    overlap, whole = root[:, :p].T @ root[:, p:], np.sum(root[:, p:] ** 2, axis=0)
+    outside = np.maximum(whole - np.sum((whiten.T @ overlap) ** 2, axis=0), 0.0)
+    return whole, np.maximum(outside, (gradient[p:] + step @ overlap) ** 2)

@@ -1,0 +1,1 @@
+"""The loop of a fit: its objectives, its state, and the policy that decides what to do next."""

@@ -1,0 +1,242 @@
+"""A simulator's fit: the surrogate's values and Jacobians, summed over the rows into a quadratic model."""
+
+from collections import deque
+from dataclasses import replace
+
+import numpy as np
+
+from lpigd_dist.calls import Array, Indices
+from lpigd_dist.solver.asking import Asking
+from lpigd_dist.solver.derivatives.differences import Differences
+from lpigd_dist.solver.derivatives.jacobians import Jacobians, Linearisation, SuppliedJacobians
+from lpigd_dist.solver.derivatives.noise import measure_noise
+from lpigd_dist.solver.derivatives.outputs import OracleOutputs
+from lpigd_dist.solver.evaluations import Evaluations
+from lpigd_dist.solver.fit.long_steps import LongSteps, weak_parameters
+from lpigd_dist.solver.fit.objective import Iterate, Objective
+from lpigd_dist.solver.fit.summation import Summation
+from lpigd_dist.solver.fit.warm_start import earlier_stencil
+from lpigd_dist.solver.grid.surrogate import GridSimulator
+from lpigd_dist.solver.inference.simulator import Summed, simulator_evidence
+from lpigd_dist.solver.inference.solution import Evidence
+from lpigd_dist.solver.optimize.bundle import aggregated
+from lpigd_dist.solver.optimize.models import Quadratic
+from lpigd_dist.solver.optimize.protocol import TrialStep
+from lpigd_dist.solver.setting import FitSetting
+from lpigd_dist.solver.space import ParameterSizes
+from lpigd_dist.solver.surrogate.adaptive import AdaptiveSimulator
+from lpigd_dist.solver.surrogate.protocol import SimulatorData, SimulatorSurrogate, WantedNodes
+from lpigd_dist.solver.surrogate.table import NodeTable
+from lpigd_dist.solver.tuning import TUNING
+
+
+class LeastSquares(Objective[Quadratic]):
+    surrogate: SimulatorSurrogate
+
+    def __init__(self, setting: FitSetting, outputs: OracleOutputs, start: Array, extrapolates: bool) -> None:
+        """With `extrapolates`, the last step needs no call."""
+        super().__init__(setting, outputs.evaluations, start)
+        self.surrogate = (GridSimulator if setting.method.nodes == "grid" else AdaptiveSimulator)(
+            setting, outputs.measured
+        )
+        self.outputs, self._extrapolates, self._summation = outputs, extrapolates, Summation(setting, outputs)
+        self.jacobians: Jacobians = Differences(outputs, ParameterSizes.of(self.space, start))
+        self.resized = np.zeros(len(start), bool)  # Long steps have found these parameters a larger size.
+        self._noise_measured_at = TUNING.noise_nodes  # There were this many nodes with Jacobians then.
+        self.summed: Summed | None = None
+        self._cuts: deque[tuple[Array, Array]] = deque(maxlen=len(start) + 3)
+        self._rates: deque[float] = deque([0.0], maxlen=2)  # Each step has left this share of itself to the next.
+        self._step: Array | None = None  # This led here, if it was the model's whole step.
+
+    def take_over(self) -> None:
+        points, nodes = earlier_stencil(self.evaluations, self.z)
+        self.surrogate.include(WantedNodes(self.evaluations.called(self.z), nodes))
+        self._noise_measured_at = max(len(nodes), self._noise_measured_at)
+        if isinstance(self.jacobians, Differences) and len(nodes):
+            self.jacobians.take_over(self.z, points, nodes)
+
+    def validate(self) -> bool:
+        return self.surrogate.validate() | self.jacobians.validate(self.z)
+
+    def relinearise(self, goal: float) -> Asking[bool]:
+        yield from ()
+        return self.jacobians.improve(self.z, goal, len(self.z))
+
+    def accept(self, trial: TrialStep) -> None:
+        model = self.iterate.model
+        whole = model.length(trial.z - self.z - model.newton) < model.distance / 10 < TUNING.near / 10
+        self._step = trial.z - self.z if whole else None
+        super().accept(trial)
+
+    def explore(self) -> Asking[bool]:
+        self.careful = False
+        return (yield from LongSteps(self).take())
+
+    def measure_noise(self) -> Asking[bool]:
+        self._noise_measured_at = max(len(self.jacobian_nodes), self._noise_measured_at)
+        model, outputs, nodes = self.iterate.model, self.outputs, self.jacobian_nodes[-TUNING.noise_nodes :]
+        move = model.whiten @ np.linspace(1.0, 0.6, len(model.whiten.T)) * max(1.0, model.distance / 100)
+        move = move if move.any() else model.sizes
+        move = move / max(
+            np.abs(move / model.sizes).max() / (10 * TUNING.first_step), 1e-100 if not model.whiten.size else 1.0
+        )
+        if (found := (yield from measure_noise(self.evaluations, nodes, self.z, move))) is None:
+            return False
+        lines, level = self.evaluations.sites.lines(nodes), outputs.level(self.z)
+        before = outputs.measured_noise * np.minimum(level / outputs.noise_level, 1.0)
+        outputs.measured_noise, outputs.noise_level = np.zeros(len(before)), level
+        short, noise, rounding = (
+            np.sqrt(np.mean((each * outputs.root(lines)) ** 2, axis=0))
+            for each in (*found, outputs.noise(lines, self.z))
+        )
+        # Jumps that alone would exceed the tolerance are no noise that calls could average out.
+        if np.sqrt(np.mean((noise / self._summation.likelihood.scale) ** 2) * len(self.z)) > self.tolerance():
+            self.jumps, noise = (
+                self.jumps or bool(np.linalg.norm(short) < np.linalg.norm(noise) / TUNING.upset_change),
+                short,
+            )
+        outputs.measured_noise = noise * (noise > TUNING.surprising * rounding)
+        now, then = (
+            np.linalg.norm(np.hypot(each, rounding) / self._summation.likelihood.scale)
+            for each in (outputs.measured_noise, before)
+        )
+        return not then / 2 <= now <= 2 * then
+
+    def evidence(self) -> Evidence:
+        assert self.summed
+        return simulator_evidence(
+            self.setting,
+            self.summed,
+            self._summation.rule,
+            self.outputs.measured,
+            self._data,
+            self.iterate.answer,
+            self.evaluations.sites.x[self.summed.weights.nodes],
+        )
+
+    def _look(self) -> Asking[Iterate[Quadratic]]:
+        z, wanted, before = self.z, self.surrogate.wanted(), self.summed
+        if before is None:
+            yield from self.evaluations.fetch([(wanted.values, z)])
+            if len(self.evaluations[z].jacobians.lines):
+                self.jacobians = SuppliedJacobians(self.outputs, self.jacobians.sizes)
+        yield from self.jacobians.fetch(z, wanted)
+        self.jacobian_nodes, linearisation = wanted.jacobians, self.jacobians.linearise(z, wanted.jacobians)
+        weights = self.surrogate.learn(self._node_data(linearisation))
+        self.summed = summed = self._summation.at(
+            z, weights, linearisation, self.jacobians.sizes.at(z), self.jacobian_nodes, self.radius
+        )
+        self._data = self._node_data(linearisation)
+        errors = self.surrogate.error(self._data, summed.sums)
+        mismatch = errors.from_jacobian + (
+            0.0 if weights.exact else max(TUNING.least_mismatch * (not self.careful), 2 * errors.total)
+        )
+        model = replace(summed.model, mismatch=mismatch)
+        self.iterate = Iterate(model, weights, errors, z, model.distance)
+        reach = float(np.hypot(model.reach, self.tolerance() / TUNING.jacobian_accuracy / 2))
+        jacobian = self.jacobians.assess(model, summed.sums, summed.unit, reach)
+        if (
+            before is None
+            or len(before.weights.nodes) != len(weights.nodes)
+            or abs(summed.unit / before.unit - 1) > TUNING.scale_drift
+        ):
+            self._cuts.clear()
+        if self._cuts:
+            model = aggregated(model, self._cuts)
+        if self.careful:
+            self._cuts.append((z, summed.model.newton))
+        if self._step is not None:
+            step, self._step = model.root @ self._step, None
+            self._rates.append(
+                float(np.clip(step @ model.root @ model.newton / (step @ step), 0.0, TUNING.slowest_rate))
+            )
+        flatness = float(1 / np.sqrt(1 - max(self._rates)))
+        answer, remaining = z, model.distance * flatness
+        share = (
+            max(*self._rates, TUNING.sharp_remainder if errors.sharp else TUNING.jacobian_accuracy)
+            + errors.relative_jacobian
+        )
+        stepped = flatness * float(np.hypot(jacobian.after_step, share * model.distance))
+        if self._extrapolates and stepped < remaining and not self._cuts and not self.failure:
+            answer, remaining = self.space.snapped(z + model.newton), stepped
+        return Iterate(
+            model,
+            weights,
+            errors,
+            answer,
+            remaining,
+            jacobian.now,
+            flatness,
+            summed.likelihood.mean_loss(summed.sums.tally),
+            wants_derivatives=bool(model.axes.null.size) and model.distance < 1,
+            # Noise would pass for a rough model, so it is measured whenever that costs little beside the nodes.
+            suspects_noise=jacobian.surprised or len(self.jacobian_nodes) > 3 * self._noise_measured_at,
+            weak=bool((weak_parameters(model, self.jacobians.sizes) & ~self.space.has_prior).any()),
+        )
+
+    def _trial(self, z: Array, gradient: bool) -> Asking[TrialStep]:
+        assert self.summed
+        summed, wanted, model, eagerness = (
+            self.summed,
+            self.surrogate.wanted(),
+            self.iterate.model,
+            self.setting.eagerness,
+        )
+        gradient = gradient or self.careful
+        nodes = np.union1d(wanted.jacobians, self.jacobian_nodes) if gradient else wanted.jacobians
+        # Workers that would idle take probes for the Jacobians that the next round will want.
+        probes = max(round(eagerness * len(z)), (self.setting.width - 2) // len(nodes), len(z) * gradient)
+        if (
+            probes
+            and self.jacobians.improve(z, TUNING.jacobian_accuracy * self.tolerance(), probes)
+            and probes >= len(z)
+            and not gradient
+        ):
+            self.jacobians.validate(z)
+        yield from self.jacobians.fetch(
+            z, WantedNodes(np.union1d(wanted.values, summed.weights.nodes), nodes, wanted.tested)
+        )
+        values = self.evaluations[z].values
+        columns = self.jacobians.linearise(z, nodes).columns if gradient else self._data.jacobians
+        there = self._summation.trial(
+            summed, z, replace(self._data, values=values), NodeTable(columns.lines, columns.data[..., : len(z)])
+        )
+        trial = TrialStep(z, there.loss - model.loss, there.gradient)
+        if not trial.rise < TUNING.wild_rise * abs(model.loss):
+            self.jacobians.forget(z)
+        elif self.careful:
+            self._cuts.append((z, there.newton))
+        return trial
+
+    def _node_data(self, linearisation: Linearisation) -> SimulatorData:
+        z, columns, summed, outputs = self.z, linearisation.columns, self.summed, self.outputs
+        jacobians = NodeTable(columns.lines, columns.data[..., : len(z)])
+        importance = outputs.sizes.root / outputs.sizes.signal if summed is None else summed.importance
+        lengths = np.linalg.norm(jacobians.data * importance[:, None], axis=(0, 1))
+        whiten = (
+            summed.model.whiten
+            if summed and summed.model.whiten.size
+            else np.diag(1 / np.where(lengths > 0, lengths, 1.0))
+        )
+        return SimulatorData(
+            self.evaluations[z].values, jacobians, linearisation.changes, whiten, importance,
+            noise=lambda lines: outputs.noise(lines, z),
+            relative_noise=summed.model.noise / np.sqrt(summed.sums.tally.count.sum()) if summed else 0.0,
+            jacobian_noise=float(np.linalg.norm(linearisation.noise_root @ whiten)),
+            near=self.near,
+        )  # fmt: skip
+
+    def _row_gradients(self, table: Evaluations, rows: Indices, points: list[Array]) -> Asking[list[Array]]:
+        sites, sizes, found = table.sites, self.jacobians.sizes, []
+        lines, measured = sites.row_line[rows], self.outputs.measured.take(sites.rows[rows])
+        steps = np.sign(self.space.room(points[0])) * TUNING.first_step**2 * sizes.at(points[0])
+        groups = [[z, *(z + np.diag(steps))] for z in points]
+        yield from table.fetch([(np.unique(sites.owners(lines)), z) for group in groups for z in group])
+        for group in groups:
+            base, *moved = (table[z].values[lines] for z in group)
+            slopes = self._summation.likelihood.rows(measured, base)[0].slope
+            found.append(np.einsum("kq,pkq->kp", slopes, moved - base) / steps)
+        return found
+
+    def _tolerance_for(self, epsilon: float) -> float:
+        return float(np.sqrt(2 * epsilon / self.iterate.model.unit))

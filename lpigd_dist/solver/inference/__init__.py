@@ -1,0 +1,1 @@
+"""What follows from an answer: its errors, its intervals and its predictions."""

@@ -1,0 +1,92 @@
+"""Variances that allow for unequal errors, and for errors that go together in a group or in neighbouring rows.
+
+There is one estimator: the sandwich over clusters, with Bell and McCaffrey's corrections for few of them. A cluster is
+a `group`, or else a run of neighbouring rows that is long against their correlation. For a cluster g, let u be its
+influence on a parameter, w the variance that independent errors would give u, and ℓ the share of w that fitting takes
+away (its leverage). Then
+
+    variance = Σ u² / (1 - ℓ),        degrees of freedom = (Σ w)² / Σ (w² / (1 - ℓ)).
+"""
+
+import numpy as np
+import scipy
+
+from lpigd_dist.calls import Array, Indices
+from lpigd_dist.solver.tuning import TUNING
+
+MOST_BLOCKS = 2**13  # A longer file is summed in this many blocks of neighbouring rows.
+MOST_NUMBERS = 2**23  # The clusters' information matrices are kept only if they are no more numbers.
+LEAST_CLUSTERS = 4
+
+
+class Influences:
+    """It collects the rows' whitened gradients, shard by shard. `targets` (r, k) turns them into parameters."""
+
+    def __init__(self, rows: int, group: Indices | None, targets: Array) -> None:
+        self._group, self._rows, self._targets, rank = group, rows, targets, len(targets)
+        count = (
+            min(rows, MOST_BLOCKS, max(MOST_NUMBERS // max(rank, 1) ** 2, 256)) if group is None else group.max() + 1
+        )
+        self._u, self._w = np.zeros((2, count, targets.shape[1]))
+        self._information = np.zeros((count, rank, rank)) if count * rank**2 <= MOST_NUMBERS else None
+
+    def add(self, rows: Indices, scores: Array, design: Array | None) -> None:
+        """`scores` is (k, r). `design` is the (k, q, r) root of each row's information, if that is known."""
+        blocks = rows * len(self._u) // self._rows if self._group is None else self._group[rows]
+        summing = scipy.sparse.csc_array(
+            (np.ones(len(rows)), blocks, np.arange(len(rows) + 1)), (len(self._u), len(rows))
+        )
+        self._u += summing @ (scores @ self._targets)
+        if design is None:
+            self._w += np.outer(summing.sum(axis=1), np.sum(self._targets**2, axis=0)) / self._rows
+            self._information = None
+            return
+        self._w += summing @ np.sum((design @ self._targets) ** 2, axis=1)
+        for index in range(len(self._targets)) if self._information is not None else ():
+            self._information[:, index] += summing @ np.einsum("kq,kqr->kr", design[:, :, index], design)  # type: ignore[index]
+
+    def variances(self, dispersion: float, ordered: bool) -> tuple[Array, Array]:
+        """(k,) variances and their degrees of freedom. Without `ordered`, neighbours are no more alike than others."""
+        u, total = self._u - self._u.mean(axis=0) * (self._information is None), np.sum(self._targets**2, axis=0)
+        lengths = run_lengths(u) if ordered and self._group is None else np.ones(u.shape[1], np.intp)
+        variance, freedom = np.zeros((2, u.shape[1]))
+        for length in np.unique(lengths):
+            count, chosen = len(u) // length, lengths == length
+            starts = np.arange(count) * len(u) // count
+            sums, w = (np.add.reduceat(each[:, chosen], starts) for each in (u, self._w))
+            leverage = np.maximum(w / (total[chosen] + 1e-300), min(len(self._targets) / self._rows, 0.5))
+            if self._information is not None:
+                taken = np.sum((np.add.reduceat(self._information, starts) @ self._targets[:, chosen]) ** 2, axis=1)
+                leverage = taken / (w + 1e-300)
+            left = np.maximum(1 - leverage, TUNING.least_effect)
+            # A cluster that is fitted exactly shows nothing of its errors, so the plain variance stands for it.
+            terms = np.where(left > TUNING.least_effect, sums**2 / left, w * dispersion)
+            variance[chosen] = terms.sum(axis=0)
+            expected, found = _effective_count(w, w**2 / left), 3 * _effective_count(terms, terms**2)
+            freedom[chosen] = np.maximum(np.minimum(expected, found), 1.0)
+        return variance, freedom
+
+
+def run_lengths(series: Array) -> Indices:
+    """For each column, a number of neighbours that is long against their correlation, as a power of two.
+
+    This is Andrews's rule for an autoregression. Applied to ever longer sums, it shows slow drifts under noise.
+    """
+    lengths, span = np.ones(series.shape[1]), 1
+    while (
+        len(sums := series[: len(series) // span * span].reshape(-1, span, series.shape[1]).sum(axis=1))
+        >= 3 * LEAST_CLUSTERS
+    ):
+        sums = sums / (np.linalg.norm(sums, axis=0) + 1e-300)
+        products = sums[1:] * sums[:-1]
+        doubt = np.minimum(np.linalg.norm(products, axis=0), 1.5 / np.sqrt(len(sums))) * (
+            1 if span == 1 else TUNING.surprising
+        )
+        correlation = np.clip(products.sum(axis=0) - doubt, 0.0, 0.99)
+        rule = (1.5 * len(sums) * (2 * correlation / (1 - correlation**2)) ** 2) ** (1 / 3)
+        lengths, span = np.maximum(lengths, TUNING.run_margin * span * rule), 2 * span
+    return np.minimum(2 ** np.rint(np.log2(lengths)), max(len(series) // LEAST_CLUSTERS, 1)).astype(np.intp)
+
+
+def _effective_count(parts: Array, squares: Array) -> Array:
+    return parts.sum(axis=0) ** 2 / (squares.sum(axis=0) + 1e-300)

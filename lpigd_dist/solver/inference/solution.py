@@ -1,0 +1,144 @@
+"""From an answer to a solution: covariances, intervals, and what to warn of."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy
+
+from lpigd_dist.calls import Array, Indices
+from lpigd_dist.solver.inference.robust import Influences
+from lpigd_dist.solver.optimize.models import PrincipalAxes
+from lpigd_dist.solver.problem import Solution
+from lpigd_dist.solver.setting import FitSetting
+from lpigd_dist.solver.tuning import TUNING
+
+LEVEL = 0.95
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What an objective knows of its answer."""
+
+    z: Array
+    nodes: Array  # (nodes, d)
+    free: PrincipalAxes | None = None  # These are of the Hessian over all rows, for the parameters off their bounds.
+    every: PrincipalAxes | None = None  # These are the same for all parameters.
+    # Shard by shard, this gives the rows, their (k, p) gradients, and the (k, q, p) roots of their information.
+    rows: Callable[[], Iterable[tuple[Indices, Array, Array | None]]] = tuple
+    dispersion: float = 1.0  # This multiplies the inverse Hessian.
+    scatter: Array | None = None  # This is the root of Σ g gᵀ, where the covariance is a sandwich.
+    prior_weight: float = 1.0
+    ordered: bool = True  # The rows are in the order in which they were measured.
+    fitted: Array | None = None
+    loss: float | None = None
+    note: str = ""  # This takes the place of the usual message of a fit that has converged.
+    obstacle: str = ""  # This says why the answer is no minimum.
+    warnings: tuple[str, ...] = ()
+
+
+def conclude(setting: FitSetting, evidence: Evidence) -> Solution:
+    """Without its status, message and error estimate."""
+    space, problem, z = setting.space, setting.problem, evidence.z
+    unknown, ends = np.full(len(problem.parameters), np.nan), np.array([space.low, space.high])
+    solution = Solution(
+        "running",
+        "",
+        space.theta(z),
+        unknown,
+        unknown,
+        None,
+        space.named(~space.free(z)),
+        (),
+        evidence.loss,
+        {},
+        None,
+        evidence.nodes,
+        evidence.fitted,
+        evidence.warnings,
+    )
+    if evidence.fitted is not None and problem.y is not None:
+        misses = np.ma.masked_invalid(
+            np.where(problem.censored, np.nan, evidence.fitted) - problem.y
+            if problem.censored is not None
+            else evidence.fitted - problem.y
+        )
+        solution = replace(
+            solution,
+            rmse=dict(zip(problem.outputs, np.sqrt((misses**2).mean(axis=0).filled(np.nan)).tolist(), strict=True)),
+        )
+    if evidence.free and evidence.every:
+        known, stretch = space.free(z) & ~evidence.free.unidentified, space.stretch(z)
+        spread = _plain_root(evidence, evidence.free) * np.where(known, stretch, np.nan)[:, None]
+        covariance, robust = np.full((len(unknown), len(unknown)), np.nan), unknown.copy()
+        covariance[np.ix_(space.moving, space.moving)] = np.where(np.outer(known, known), spread @ spread.T, np.nan)
+        errors, widths = _robust(setting, evidence, evidence.free, evidence.every)
+        robust[space.moving] = np.where(known, errors * stretch, np.nan)
+        ends = np.where(np.isfinite(widths) & ~evidence.every.unidentified, z + np.outer([-1, 1], widths), ends)
+        solution = replace(
+            solution,
+            covariance=covariance,
+            stderr=np.sqrt(np.diag(covariance)),
+            stderr_robust=robust,
+            unidentified=space.named(evidence.free.unidentified),
+        )
+    intervals = np.full((len(unknown), 2), np.nan)
+    intervals[space.moving] = np.transpose(
+        [space.theta(np.clip(end, space.low, space.high))[space.moving] for end in ends]
+    )
+    intervals[space.moving, 0] = np.where(
+        space.log, np.maximum(intervals[space.moving, 0], 0.0), intervals[space.moving, 0]
+    )
+    return replace(
+        solution, intervals=intervals, warnings=(*solution.warnings, *_warnings(setting, solution, evidence))
+    )
+
+
+def _plain_root(evidence: Evidence, axes: PrincipalAxes) -> Array:
+    """(p, any): a root of the plain covariance in z."""
+    if evidence.scatter is None:
+        return axes.whiten * np.sqrt(evidence.dispersion)
+    return axes.whiten @ (evidence.scatter @ axes.whiten).T
+
+
+def _robust(setting: FitSetting, evidence: Evidence, free: PrincipalAxes, every: PrincipalAxes) -> tuple[Array, Array]:
+    """(p,) robust errors with the bound parameters held, and the intervals' half widths with none held."""
+    p, both = len(evidence.z), [every] if setting.space.free(evidence.z).all() else [every, free]
+    targets = np.hstack(
+        [every.root @ axes.whiten @ axes.whiten.T if axes is not every else every.whiten.T for axes in both]
+    )
+    influences = Influences(len(setting.problem.x), setting.problem.group, targets)
+    for rows, gradients, design in evidence.rows():
+        influences.add(rows, gradients @ every.whiten, None if design is None else design @ every.whiten)
+    variance, freedom = influences.variances(evidence.dispersion, evidence.ordered)
+    prior = np.sum((evidence.prior_weight * setting.space.prior_rows @ every.whiten @ targets) ** 2, axis=0)
+    # Student's quantile is for the part that the data estimates. A prior's part is known.
+    quantile = scipy.special.stdtrit(
+        freedom * ((variance + prior) / (variance + 1e-300)).clip(1, 1e6) ** 2, (1 + LEVEL) / 2
+    )
+    # A few clusters can agree by chance, so the plain error sets a floor.
+    least = (
+        TUNING.least_interval
+        * scipy.special.ndtri((1 + LEVEL) / 2)
+        * np.linalg.norm(_plain_root(evidence, every), axis=1)
+    )
+    errors = np.sqrt(variance + prior)
+    return errors[-p:], np.maximum((quantile * errors)[:p], least)
+
+
+def _warnings(setting: FitSetting, solution: Solution, evidence: Evidence) -> Iterable[str]:
+    if solution.unidentified:
+        yield (
+            f"The data cannot determine {', '.join(solution.unidentified)}: other values fit equally well. "
+            "Fix a parameter, or give it a prior."
+        )
+    if solution.at_bound:
+        yield f"At a bound: {', '.join(solution.at_bound)}. The standard errors take it as fixed there."
+    with np.errstate(invalid="ignore", divide="ignore"):
+        ratio = np.nan_to_num(solution.stderr_robust / solution.stderr, posinf=0.0).max()
+    if ratio > TUNING.understated_errors and not evidence.note:
+        together = "neighbouring rows" if setting.problem.group is None else "the rows of a group"
+        yield (
+            f"The residuals are of unequal size or go together in {together}, so the plain standard errors are up to "
+            f"{ratio:.1f} times too small. Use the intervals, or stderr_robust."
+        )

@@ -1,0 +1,1 @@
+"""The optimisers of the paper: gradient descent, Nesterov's method and the stochastic baselines."""

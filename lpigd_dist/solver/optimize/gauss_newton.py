@@ -1,0 +1,98 @@
+"""Gauss-Newton steps within bounds and a trust region (Levenberg-Marquardt; Moré, 1978).
+
+The step minimises g·δ + |R δ|² / 2 subject to |δ / sizes| ≤ radius. The region is a ball in relative changes of the
+parameters, so a step cannot send a parameter that hardly matters to where it matters no more.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lpigd_dist.calls import Array, Mask
+from lpigd_dist.errors import JobError
+from lpigd_dist.solver.asking import Asking
+from lpigd_dist.solver.optimize.models import LocalModel, Quadratic
+from lpigd_dist.solver.optimize.protocol import Optimizer, Trials, TrialStep
+from lpigd_dist.solver.problem import Method, Problem
+from lpigd_dist.solver.tuning import TUNING
+
+# These are the textbook's shares of the predicted decrease at which a step is taken, and the region shrinks and grows.
+ENOUGH, POOR, GOOD = 1e-3, 0.25, 0.75
+
+
+def trust_region_step(model: Quadratic, radius: float, walls: tuple[Array, Array] | None = None) -> Array:
+    move = model.minimum(np.zeros(len(model.z)), walls) if walls else model.newton
+    # A parameter that the gradient presses against its bound may still be drawn off it by the others.
+    for free in (~model.held, np.ones(len(move), bool)):
+        if np.linalg.norm(move / model.sizes) > 1.2 * radius and free.any():
+            move = model.minimum(model.damping(radius, free), walls)
+    return move
+
+
+def next_radius(radius: float, length: float, gain: float) -> float:
+    """After a step of this `length`, whose decrease was `gain` times the predicted one."""
+    if gain < POOR:
+        return length / (2 if gain > 0 else TUNING.radius_change)
+    return max(radius, TUNING.radius_change * length) if gain > GOOD else radius
+
+
+class GaussNewton(Optimizer):
+    quadratic, most_steps = True, 3000
+
+    def __init__(self, problem: Problem, method: Method) -> None:
+        if problem.y is None:
+            raise JobError(
+                'optimizer = "gauss-newton" needs a simulator\'s residuals, and this is a gradient oracle. '
+                'Use "lbfgs", "nesterov" or "gd".'
+            )
+        self.radius, self._failures = TUNING.first_radius, 0
+        self._crossing: Mask = np.zeros(1, bool)
+        self._walls: tuple[Array, Array] | None = None
+
+    def reset(self) -> None:
+        self.radius = max(self.radius, TUNING.first_radius / 10)
+
+    def step(self, model: LocalModel, trials: Trials) -> Asking[TrialStep | None]:
+        assert isinstance(model, Quadratic)
+        walls, self._walls = self._walls, None
+        move = trust_region_step(model, self.radius, walls)
+        z = model.space.snapped(model.z + (move := self._guarded(model, move) if walls is None else move))
+        refusal, predicted = (
+            TrialStep(model.z, 0.0, model.gradient, 0),
+            model.decrease(move) * model.distance**2 / (model.distance**2 - 2 * model.gap + 1e-300),
+        )
+        if np.array_equal(z, model.z) or predicted <= 0:
+            return refusal if walls else None
+        trial, length = (yield from trials.trial(z)), float(np.linalg.norm(move / model.sizes))
+        self._failures = 0 if trial else self._failures + 1
+        if self._failures % 2 == 0 and not trial:
+            # The edge of a region where the oracle fails is followed like a bound, for one step.
+            blocked, space = (yield from trials.blocked(move)), model.space
+            low, high = (
+                np.where(blocked & (side * move > 0), 0.0, bound - model.z)
+                for side, bound in ((-1, space.low), (1, space.high))
+            )
+            if blocked.any() and not blocked.all():
+                self._walls = low, high
+                return refusal
+        gain = (model.slack(move) - trial.rise) / predicted if trial else -np.inf
+        self.radius = next_radius(self.radius, length, gain)
+        return trial if gain > ENOUGH else replace(trial or refusal, steps=0)
+
+    def _guarded(self, model: Quadratic, move: Array) -> Array:
+        """A parameter goes to zero or beyond only if the step before has wanted that too."""
+        z, space = model.z, model.space
+        crossing = (z * (z + move) <= 0) & (np.abs(z) * model.axes.lengths > TUNING.near) & ~space.log
+        guarded, self._crossing = crossing & ~self._crossing & (TUNING.zero_guard > 0), crossing
+        if not guarded.any():
+            return move
+        limit = (TUNING.zero_guard - 1) * z
+        low, high = space.low - z, space.high - z
+        return trust_region_step(
+            model,
+            self.radius,
+            (
+                np.where(guarded & (z > 0), np.maximum(limit, low), low),
+                np.where(guarded & (z < 0), np.minimum(limit, high), high),
+            ),
+        )

@@ -1,0 +1,107 @@
+"""A scan statistic: where the residuals go together, the model may have a feature that no node has met.
+
+Fifty rows that each miss by 0.7 standard deviations miss by 5 together, and looking costs no call. The windows are
+runs of neighbours along each input, and boxes in each pair of inputs, at every width from one bin up. A discrete
+input has a bin for each value. A window is compared with the larger one around it, so a smooth misfit hides nothing.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import combinations, islice
+
+import numpy as np
+
+from lpigd_dist.calls import Array, Indices
+from lpigd_dist.solver.surrogate.sites import EMPTY, Sites
+
+PAIR_BINS = 64  # A pair of inputs has this many bins a side, and one input alone has its square.
+MOST_PAIRS = 28  # These are all the pairs of 8 inputs.
+
+
+class Scan:
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
+
+    def suspects(self, residuals: Array, nodes: Indices, count: int) -> Indices:
+        """A site in each of the most unusual windows that hold no node. `residuals` is (sites, any), standardised."""
+        windows, taken = list[tuple[float, Indices, Array, int]](), list(nodes[nodes < len(residuals)])
+        for bins, shape in self._views(len(residuals)):
+            windows += _unusual_windows(bins, shape, residuals, np.array(taken, np.intp), count)
+        known = len(taken)
+        for score, bins, inside, column in sorted(windows, key=lambda window: -abs(window[0])):
+            if len(taken) < known + count and not inside[bins[taken]].any():
+                members = np.flatnonzero(inside[bins])
+                taken.append(members[np.argmax(np.sign(score) * residuals[members, column])])
+        return np.array(taken[known:], np.intp) if windows else EMPTY
+
+    def neighbours(self, ids: Indices, count: int) -> Indices:
+        """The sites nearest to these, among those with the same values of the discrete inputs first.
+
+        An effect on one value of such an input fills no corner of a cell, so other validation points would miss it.
+        """
+        found, discrete = [EMPTY], [2 * fine.max() < min(len(fine), PAIR_BINS**2) for fine, _ in self._bins]
+        for site in ids if any(discrete) else ():
+            steps = np.array([np.abs(fine - fine[site]) for fine, _ in self._bins])
+            spans, other = (
+                np.array([fine.max() + 1 for fine, _ in self._bins]),
+                self._sites.family != self._sites.family[site],
+            )
+            alike = np.where(discrete, 1.0, 1 / spans) @ steps + other * PAIR_BINS**2
+            # The next values of the discrete inputs show whether the effect ends at this one.
+            for distances, most in ((alike, count), (np.where(alike < 1, np.inf, alike), count // 10)):
+                found.append(np.argpartition(distances, min(most, len(distances) - 1))[:most])
+        return np.unique(np.concatenate(found))
+
+    def _views(self, sites: int) -> Iterator[tuple[Indices, tuple[int, ...]]]:
+        """Each site's bin, and the shape of the bins, for every input and then for pairs."""
+        yield from ((fine[:sites], (PAIR_BINS**2,)) for fine, _ in self._bins)
+        for (_, one), (_, other) in islice(combinations(self._bins, 2), MOST_PAIRS):
+            yield one[:sites] * PAIR_BINS + other[:sites], (PAIR_BINS, PAIR_BINS)
+
+    @cached_property
+    def _bins(self) -> list[tuple[Indices, Indices]]:
+        """Each input's fine and coarse bins. Sites come in a random order, so the first ones give the quantiles."""
+        found = []
+        for column in self._sites.x.T:
+            edges = np.unique(column[: PAIR_BINS**2])
+            fine = np.searchsorted(edges[1:], column, "right").astype(np.int32)
+            found.append((fine, fine * min(len(edges), PAIR_BINS) // len(edges)))
+        return found
+
+
+def _unusual_windows(
+    bins: Indices, shape: tuple[int, ...], residuals: Array, nodes: Indices, count: int
+) -> Iterator[tuple[float, Indices, Array, int]]:
+    """The best scores at each width, each with the bins, which of them are in its window, and its column."""
+    size = int(np.prod(shape))
+    columns = [np.ones(len(bins)), np.isin(np.arange(len(bins)), nodes), *residuals.T]
+    table: Array = np.stack([np.bincount(bins, column, size) for column in columns], axis=-1, dtype=float).reshape(
+        *shape, -1
+    )
+    window = np.arange(size).reshape(shape)
+    while len(table) >= 4:
+        around = _repeated(_merged(_merged(table)), 4)
+        sizes, shares = table[..., :1], table[..., :1] / np.maximum(around[..., :1], 1)
+        scores = (table[..., 2:] - shares * around[..., 2:]) / np.sqrt(np.maximum(sizes * (1 - shares), 0.5))
+        scores = (scores * (table[..., 1:2] == 0)).reshape(-1, residuals.shape[1])
+        strongest = np.abs(scores).max(axis=1)
+        # Noise alone passes this in about one of twenty such tables.
+        unusual = np.flatnonzero(strongest**2 > 2 * np.log(np.count_nonzero(sizes) * residuals.shape[1]) + 3)
+        for best in unusual[np.argsort(-strongest[unusual])[:count]]:
+            column = int(np.abs(scores[best]).argmax())
+            yield scores[best, column], bins, window.ravel() == best, column
+        table = _merged(table)
+        window = _repeated(np.arange(table[..., 0].size).reshape(*table.shape[:-1], 1), shape[0] // len(table))[..., 0]
+
+
+def _merged(table: Array) -> Array:
+    """Sums of pairs of neighbouring bins, along every axis but the last."""
+    for axis in range(table.ndim - 1):
+        table = np.add.reduceat(table, np.arange(0, table.shape[axis], 2), axis)
+    return table
+
+
+def _repeated(table: np.ndarray, times: int) -> np.ndarray:
+    for axis in range(table.ndim - 1):
+        table = table.repeat(times, axis)
+    return table
