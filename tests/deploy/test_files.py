@@ -169,6 +169,12 @@ def test_the_ray_jobs_entrypoint_runs_through_rays_job_server(hosts, job, marks,
     path = f"{DEPLOY / 'kubernetes'}{os.pathsep}{os.environ['PATH']}"
     environment = {"RAY_AUTH_TOKEN": "for-this-test", "HOME": str(tmp_path), "PATH": path}
     options = [f"--{name}={value}" for name, value in CLUSTER["headGroupSpec"]["rayStartParams"].items()]
+    # With its agent's ports given, the raylet does not wait for them, and so survives a slow start.
+    options += [
+        "--dashboard-agent-listen-port=52365",
+        "--dashboard-agent-grpc-port=52366",
+        "--metrics-export-port=8080",
+    ]
     with (tmp_path / "head.log").open("w") as log:
         command = [*RAY_NODE, "--head", f"--node-ip-address={head.address}", *options]
         head.start(command, environment | {"PYTHONUNBUFFERED": "1"}, stdout=log)
