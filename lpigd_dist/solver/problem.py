@@ -27,6 +27,17 @@ class Parameter:
     fixed: bool = False
     prior: Prior | None = None
     format: str | None = None  # the oracle sees float(format(value, this)), as in a fixed-width template
+    per: str | None = None  # the column for each of whose labels it has its own value
+    random: bool = False  # those values are drawn around a typical one
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A column that some parameter's `per` names."""
+
+    column: str
+    labels: tuple[str, ...]
+    codes: Indices  # (n,), into labels, each of which has a row
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,7 @@ class Problem:
     row_numbers: Indices | None = None  # (n,), what messages call each row: its line in the file
     censored: Array | None = None  # (n, q); -1 where the value lies below y, 1 where it lies above, else 0
     prior_covariance: Array | None = None  # (p, p), on the searched scale; zero for a parameter that it does not name
+    groupings: tuple[Grouping, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -82,6 +94,18 @@ class Iteration:
 
 
 @dataclass(frozen=True)
+class GroupValues:
+    """One parameter's value for each label of its column, in natural units."""
+
+    parameter: str
+    labels: tuple[str, ...]
+    values: Array
+    stderr: Array  # NaN for a value that is at a bound or undetermined
+    spread: float | None = None  # of a random parameter, on the searched scale
+    spread_stderr: float | None = None
+
+
+@dataclass(frozen=True)
 class Solution:
     """The best answer so far. A number that does not exist is NaN."""
 
@@ -101,3 +125,4 @@ class Solution:
     warnings: tuple[str, ...] = ()
     intervals: Array | None = None  # (p, 2), at 95%; an open side is infinite, and a fixed parameter has NaN
     log_likelihood: float | None = None
+    per: tuple[GroupValues, ...] = ()  # `theta` then has the typical values
