@@ -80,7 +80,6 @@ class Tuning:
     # Flat directions: fit/exploration.py and fit/long_steps.py.
     least_effect: float = 0.003  # A parameter whose whole size is worth less has no effect.
     unsettled_step: float = 0.03  # A last step beyond this share of a size may be on its way to infinity.
-    faded_gain: float = 1e-4  # Steps that gain less than this share of all before them have run out on an asymptote.
     explored_sites: int = 600  # This many sites meet an effect on one hour of the week.
 
     # The scale of the residuals, and errors: losses/scale.py and inference/.

@@ -54,7 +54,7 @@ class GradientObjective(Objective[Scatter]):
             start,
         )
         self._moves: deque[tuple[Array, Array]] = deque(maxlen=MOVES)  # Each is a step and its change of the gradient.
-        self._gains: list[float] = []  # Each step has lowered the loss by this much.
+        self._levels: list[float] = []  # The rows' gradients were this large after each step.
         self._hessian: MeasuredHessian | None = None
         self._cheapest: GradientWeights | None = None  # These are the first weights that were good enough for one.
         self._data: GradientData | None = None
@@ -64,7 +64,7 @@ class GradientObjective(Objective[Scatter]):
 
     def accept(self, trial: TrialStep) -> None:
         self._moves.append((trial.z - self.z, trial.gradient - self.iterate.model.gradient))
-        self._gains.append(-trial.rise / self.iterate.weights.share)
+        self._levels.append(float(np.linalg.norm(self._level(trial.z) * self._sizes.least)))
         super().accept(trial)
 
     def relinearise(self, goal: float) -> Asking[bool]:
@@ -126,9 +126,9 @@ class GradientObjective(Objective[Scatter]):
                 self.obstacle = (
                     f"{self.space.names[j]} has no effect here, only decades away; try bounds or another start"
                 )
-                if len(self._gains) < 2 * len(dead):
+                if len(self._levels) < 2 * len(dead):
                     self.z, self._sizes, self.obstacle = points[-1], ParameterSizes.of(self.space, points[-1]), ""
-                    self._gains.append(0.0)
+                    self._levels.append(0.0)
                     return True
         if self._fades():
             self.obstacle = (
@@ -312,14 +312,14 @@ class GradientObjective(Objective[Scatter]):
         return next(ratios, 1.0) or 1.0
 
     def _fades(self) -> bool:
-        """Whether theta keeps running outward, for gains that are nothing against those so far."""
+        """Whether theta keeps running outward, while every row's gradient dies away."""
         outward = [move @ (self.z / self._sizes.at(self.z) ** 2) for move, _ in self._moves][-3:]
-        gains = self._gains[-3:]
         return bool(
             len(outward) == 3
             and sum(outward) > 3 * TUNING.unsettled_step
             and min(outward) > 0
-            and sum(map(abs, gains)) < TUNING.faded_gain * sum(self._gains)
+            and self._levels[-1] < min(TUNING.least_effect * max(self._levels), *self._levels[-3:-1])
+            and self._levels[-1] < self._levels[-3] / 2
             and self.setting.method.epsilon is None
         )
 

@@ -179,7 +179,7 @@ class Search:
             self._idle_steps += 1
 
     def _progress(self) -> None:
-        self._idle_steps, self._gained, self._tried = 0, 0.0, frozenset()
+        self._idle_steps, self._unsettled, self._gained, self._tried = 0, 0, 0.0, frozenset()
 
     def _follow(self, iterate: Iterate) -> None:
         """A shorter distance is progress too. Validation holds only near where it was made."""
