@@ -15,18 +15,13 @@ class Tuning:
     safety: float = 0.8  # The estimate has to reach this share of the tolerance, as it is no bound.
     interpolation_share: float = 0.85  # Interpolation may take this share of that, since nodes cost the most.
     aim: float = 0.7  # A refinement aims this far below what is needed, so as to need no further round.
-    worth_a_step: float = 0.5  # A step is taken while the interpolation error is below this share of it.
-    stale_step: float = 1.0  # The same for stale derivatives. It is larger, because a step renews them a little.
-    stale_goal: float = 0.4  # Probes cut the derivatives' error to this share of the step.
-    stale_interpolation: float = 0.5  # Probes wait while new nodes will still move theta by more.
+    worth_a_step: float = 0.5  # An error matters once it is this share of the step, or of a larger error.
     far_jacobian_error: float = 0.4  # A step can bear this relative error of the Jacobian.
     near_jacobian_error: float = 0.12  # The standard errors can bear this one.
-    noise_margin: float = 4.0  # A noisy oracle is followed to this many times the error that all rows would leave.
     near: float = 10.0  # Within this distance the quadratic model holds, and so does a validation.
     patience: int = 8  # After this many idle steps, more of them will not help.
     least_gain: float = 0.01  # A smaller fall of the log-likelihood is no progress.
     slowest_rate: float = 0.9  # A last stretch that seems slower is more likely an error in the Jacobian.
-    sharp_remainder: float = 0.4  # A last step across kinks leaves this share of itself.
     least_mismatch: float = 0.5  # Values and Jacobians have their own cells, so loss and gradient disagree by this.
     race_steps: int = 40  # One of several starts gets no more, as it is then far behind.
 
@@ -35,10 +30,8 @@ class Tuning:
     calls_per_worker: int = 8  # A round with no more calls for each worker counts as short.
     look_ahead: float = 35.0  # The most eager fit prepares for a step this much shorter than the present one.
     idle_growth: float = 4.0  # Nodes may grow by this factor in a short round.
-    most_first_nodes: int = 64  # More nodes at the start would mostly be called far from the answer.
 
     # Steps: optimize/.
-    first_radius: float = 1.0  # A first step may change the parameters by their own size.
     radius_change: float = 3.0  # The trust region grows and shrinks by this factor.
     zero_guard: float = (
         0.2  # A long step first leaves a parameter this share of its value, as models often fail beyond 0.
@@ -68,6 +61,7 @@ class Tuning:
     roughness_memory: float = 0.5  # Each older miss counts this much less, since roughness changes with theta.
     probe_bias: float = 0.15  # A fresh probe's bias may take this share of the goal.
     useful_probe: float = 0.3  # A probe that removes less of its direction's variance is limited by noise.
+    dear_point: float = 20.0  # A point must be this much better than a fresh probe to be called at new nodes.
     stencil_points: int = 3  # More points for each parameter cost time and tell nothing new.
     jacobian_accuracy: float = 0.05  # Standard errors need the Jacobian to this share.
     noise_surprise: float = 1e3  # Roughness that grows by this factor at once is more likely noise.
@@ -80,7 +74,6 @@ class Tuning:
     # Flat directions: fit/exploration.py and fit/long_steps.py.
     least_effect: float = 0.003  # A parameter whose whole size is worth less has no effect.
     unsettled_step: float = 0.03  # A last step beyond this share of a size may be on its way to infinity.
-    explored_sites: int = 600  # This many sites meet an effect on one hour of the week.
 
     # The scale of the residuals, and errors: losses/scale.py and inference/.
     scale_drift: float = 0.03  # A unit of distance that is off by less is not worth another pass.
@@ -99,7 +92,6 @@ class Tuning:
     spare_terms: int = 12  # A cell with very few nodes needs this many more for that.
     usual_decay: float = 0.7  # Before any value is seen, each degree halves a term, give or take as much.
     axis_spread: float = 1.5  # Inputs differ by about this much in the logarithm of how much they matter.
-    tail_spread: float = 2.0  # The same for the terms that are left out.
     slowest_decay: float = 0.02  # Without any decay, no number of terms would be enough.
     largest_decay_move: float = 1.5  # Fisher scoring overshoots beyond this.
     scoring_steps: int = 6  # The decay starts from its last value, so a few are enough.
@@ -114,13 +106,10 @@ class Tuning:
     rim_sites: int = 100  # This many more come from the rim, which a random sample misses.
     skewed_ratio: float = 4.0  # A positive input that spans this ratio may be smoother in its logarithm.
     thin_ratio: float = 0.2  # Inputs whose least spread is this share of their largest lie near a surface.
-    frame_price: float = 1.0  # Another frame has to earn this much log-likelihood.
-    turn_price: float = 1.5  # One that is fitted to the values has to earn this for each axis.
-    cut_price: float = 2.0  # A cut has to earn this much.
+    shape_price: float = 1.5  # A cut, another frame, or each turned axis has to earn this much log-likelihood.
     hopeless_cut: float = 2.5  # A first cut that loses this times √nodes shows a smooth cell.
     uneven_cut: float = 0.3  # Cuts are tried in the middle and at this share from each end.
     reshape_growth: float = 1.35  # Shapes are tried again when the nodes have grown by this factor.
-    settled_frame_nodes: int = 220  # With more nodes, other frames cost more to try than they find.
     refit_change: float = 2.0  # The values' roughness may change by this factor before the decay is learnt again.
     upset_change: float = 10.0  # The same at a trial step, where only a blow-up matters.
 
@@ -139,11 +128,9 @@ class Tuning:
     validated_share: float = 0.12  # In a large cell it takes this share of its nodes.
     corners: int = 24  # It tests this many corners of a cell that has been cut.
     sharp_corners: int = 120  # Once a kink has been seen, any corner may hide one.
-    scanned_nodes: int = 6  # It takes up to this many places where the residuals go together.
     sparse_effect: float = 1e-3  # A parameter whose typical effect is below this share of its largest acts on few rows.
     surprising: float = 3.0  # A miss of this many standard deviations is no chance.
     stray_miss: float = 4.0  # A site that misses by this many becomes a node.
-    stray_nodes: int = 4  # No more of a cell's sites do so at once, since the first may explain the others.
     sharp_miss: float = 100.0  # Only a kink or a jump explains a miss of this many.
     material_miss: float = 0.3  # A miss below this times the tolerance, against a typical residual, is harmless.
     loosest_validation: float = 0.2  # A looser tolerance is validated as this one.

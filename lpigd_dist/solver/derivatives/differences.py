@@ -242,7 +242,9 @@ class Differences:
             variance = max(np.sum((stencil.error_root.T @ whiten) ** 2), self._goal**2 / self._geometry.roughness)
             dropped = [
                 others[index]
-                for index in stencil.needless(whiten, costs * variance / self._live.sum(), droppable, most)
+                for index in stencil.needless(
+                    whiten, TUNING.dear_point * costs * variance / self._live.sum(), droppable, most
+                )
             ]
             self._points = [point for point in self._points if point not in dropped]
 

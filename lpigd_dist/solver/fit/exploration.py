@@ -26,9 +26,11 @@ def spread_sites(sites: Sites, count: int) -> Indices:
     return np.unique(order[np.linspace(0, len(order) - 1, count).astype(np.intp)])
 
 
-def other_rows(evaluations: Evaluations, own: Sites, z: Array, moved: Array, shows: Shows) -> Asking[Indices]:
-    """Some sites at which this move has an effect, from ever larger samples."""
-    sample = np.random.default_rng(0).permutation(spread_sites(own, TUNING.explored_sites))
+def other_rows(
+    evaluations: Evaluations, own: Sites, z: Array, moved: Array, shows: Shows, count: int
+) -> Asking[Indices]:
+    """Some sites at which this move has an effect, from ever larger samples of up to `count`."""
+    sample = np.random.default_rng(0).permutation(spread_sites(own, count))
     for ids in map(np.sort, np.split(sample, len(sample) // np.array([16, 4, 2]))):
         if (
             len(ids)

@@ -113,7 +113,9 @@ class GradientObjective(Objective[Scatter]):
             return np.count_nonzero(self.evaluations.values(ids, z)[:, dead], axis=1) > 0
 
         if dead.any() and len(
-            found := (yield from other_rows(self.evaluations, self.setting.sites, self.z, self.z, shows))
+            found := (
+                yield from other_rows(self.evaluations, self.setting.sites, self.z, self.z, shows, TUNING.sample_sites)
+            )
         ):
             self.surrogate.include(WantedNodes(found, found))
             return True

@@ -153,7 +153,7 @@ class LeastSquares(Objective[Quadratic]):
         flatness = float(1 / np.sqrt(1 - max(self._rates)))
         answer, remaining = z, model.distance * flatness
         share = (
-            max(*self._rates, TUNING.sharp_remainder if errors.sharp else TUNING.jacobian_accuracy)
+            max(*self._rates, TUNING.far_jacobian_error if errors.sharp else TUNING.jacobian_accuracy)
             + errors.relative_jacobian
         )
         stepped = flatness * float(np.hypot(jacobian.after_step, share * model.distance))

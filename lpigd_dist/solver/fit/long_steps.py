@@ -61,7 +61,8 @@ class LongSteps:
     def _at_other_rows(self) -> Asking[bool]:
         """A null direction is followed only so far that its curvature does not show."""
         objective, nodes = self._objective, self._nodes
-        for move in (TUNING.longest_probe / 2 * self._together, TUNING.first_step * self._null.sum(axis=0)):
+        weak, null = TUNING.longest_probe / 2 * self._together, TUNING.first_step * self._null.sum(axis=0)
+        for move, count in ((weak, TUNING.sample_sites), (null, TUNING.rim_sites)):
             moved = self._space.snapped(self._z + move)
             if (
                 move.any()
@@ -69,7 +70,7 @@ class LongSteps:
                 and (yield from self._evaluations.succeeds([(nodes, moved)]))
             ):
                 shows = partial(self._shows, least=TUNING.legible_change * self._effects(nodes, moved).max())
-                found = yield from other_rows(self._evaluations, objective.setting.sites, self._z, moved, shows)
+                found = yield from other_rows(self._evaluations, objective.setting.sites, self._z, moved, shows, count)
                 if len(found := np.setdiff1d(found, nodes)):
                     objective.surrogate.include(WantedNodes(found, found))
                     return True

@@ -53,9 +53,7 @@ class FitState:
     def target(self) -> float:
         """What the estimate has to reach. A noisy oracle is followed to some times the error that it must leave."""
         return (
-            max(TUNING.noise_margin * self.noise_floor, self.tolerance)
-            if self.noisy
-            else TUNING.safety * self.tolerance
+            max(TUNING.surprising * self.noise_floor, self.tolerance) if self.noisy else TUNING.safety * self.tolerance
         )
 
 
@@ -140,7 +138,7 @@ def _improvement(state: FitState) -> list[Decision]:
     needed, jacobian = TUNING.interpolation_share * final, _bearable_jacobian_error(state)
     coarse = interpolation > max(needed, TUNING.worth_a_step * distance) or state.relative_jacobian_error > jacobian
     left = sqrt(max(final**2 - min(interpolation, needed) ** 2, 0.0)) * TUNING.interpolation_share
-    stale = derivative > max(left, TUNING.stale_step * distance, TUNING.stale_interpolation * interpolation * coarse)
+    stale = derivative > max(left, distance, TUNING.worth_a_step * interpolation * coarse)
     ahead = TUNING.look_ahead**eagerness  # Many workers prepare for a step that is this much shorter.
     goals = (
         TUNING.aim
@@ -148,7 +146,7 @@ def _improvement(state: FitState) -> list[Decision]:
             needed / (1 + eagerness), TUNING.worth_a_step * distance / ahead, interpolation / 7 * (1 - eagerness) ** 4
         ),
         TUNING.aim * (jacobian + eagerness * (TUNING.near_jacobian_error - jacobian)),
-        TUNING.aim * max(left / (1 + eagerness), TUNING.stale_goal * hypot(distance, interpolation) / ahead),
+        TUNING.aim * max(left / (1 + eagerness), TUNING.worth_a_step * hypot(distance, interpolation) / ahead),
     )
     soon = max(distance, interpolation) < state.target * ahead**2.5 or (
         state.sharp and max(distance, interpolation) < 1

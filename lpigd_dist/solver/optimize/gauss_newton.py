@@ -18,6 +18,7 @@ from lpigd_dist.solver.tuning import TUNING
 
 # These are the textbook's shares of the predicted decrease at which a step is taken, and the region shrinks and grows.
 ENOUGH, POOR, GOOD = 1e-3, 0.25, 0.75
+FIRST_RADIUS = 1.0  # A first step may change the parameters by their own size.
 
 
 def trust_region_step(model: Quadratic, radius: float, walls: tuple[Array, Array] | None = None) -> Array:
@@ -45,12 +46,12 @@ class GaussNewton(Optimizer):
                 'optimizer = "gauss-newton" needs a simulator\'s residuals, and this is a gradient oracle. '
                 'Use "lbfgs", "nesterov" or "gd".'
             )
-        self.radius, self._failures = TUNING.first_radius, 0
+        self.radius, self._failures = FIRST_RADIUS, 0
         self._crossing: Mask = np.zeros(1, bool)
         self._walls: tuple[Array, Array] | None = None
 
     def reset(self) -> None:
-        self.radius = max(self.radius, TUNING.first_radius / 10)
+        self.radius = max(self.radius, FIRST_RADIUS / 10)
 
     def step(self, model: LocalModel, trials: Trials) -> Asking[TrialStep | None]:
         assert isinstance(model, Quadratic)

@@ -181,7 +181,7 @@ class AdaptiveSimulator(AdaptiveSurrogate):
         values, rough, before = self._values, any(each.rough for each in self._interpolants), self._values.wanted
         if not values.validated:
             values.add_validation_nodes(TUNING.validation_nodes)
-            values.include(self._scan.suspects(self._residuals, values.wanted, TUNING.scanned_nodes))
+            values.include(self._scan.suspects(self._residuals, values.wanted, 2 * TUNING.validation_nodes))
         around = (
             EMPTY if self._jacobians.validated else self._scan.neighbours(self._influential, TUNING.sharp_corners // 2)
         )
@@ -217,5 +217,5 @@ def _first_nodes(setting: FitSetting, least: int) -> int:
     sites, first = setting.sites, max(TUNING.first_nodes, least)
     if setting.method.nodes == "all" or len(sites) <= TUNING.few_sites:
         return len(sites)
-    idle = min(TUNING.calls_per_worker // 2 * setting.width // (len(setting.space) + 1), TUNING.most_first_nodes)
+    idle = min(TUNING.calls_per_worker // 2 * setting.width // (len(setting.space) + 1), TUNING.eager_workers)
     return round(first + setting.eagerness * (max(2 * first, 2 * len(sites.continuous) + 6, idle) - first))

@@ -77,11 +77,11 @@ def relearned(cell: Cell, nodes: Indices, values: Array, noise: float, surprise:
             return _parts(
                 Cell(region, nodes, regression), region.x[:, level[0]] == level[1], None, values, noise, surprise, True
             )
-        if shaped_at <= TUNING.settled_frame_nodes:
+        if shaped_at <= TUNING.most_cell_nodes // 2:
             regression = region.reframed(regression, x, values, noise)
         shaped_at = len(nodes)
         gain, axis, position = region.best_cut(regression, x, values, noise, least_nodes(region))
-        if gain > TUNING.cut_price or (len(nodes) > most and np.isfinite(gain)):
+        if gain > TUNING.shape_price or (len(nodes) > most and np.isfinite(gain)):
             frame = regression.basis.frame
             return _parts(
                 Cell(region, nodes, regression),
@@ -90,7 +90,7 @@ def relearned(cell: Cell, nodes: Indices, values: Array, noise: float, surprise:
                 values,
                 noise,
                 surprise,
-                gain > TUNING.cut_price,
+                gain > TUNING.shape_price,
             )
     return [Cell(region, nodes, regression, _roughness(regression, values), shaped_at, surprise)]
 

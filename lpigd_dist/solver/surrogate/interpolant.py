@@ -162,7 +162,7 @@ class Interpolant:
                 lines = len(self.sites.lines(others[:1]))
                 misses = np.sqrt(missed / (expected + lines * (least_miss / TUNING.stray_miss) ** 2))
                 ratios[index] = np.sqrt(np.mean(misses**2))
-                worst = np.argsort(-misses)[: round(TUNING.stray_nodes ** (1 + self._eagerness))]
+                worst = np.argsort(-misses)[: round(TUNING.validation_nodes ** (1 + self._eagerness))]
                 each.add(others[worst][misses[worst] > TUNING.stray_miss])
                 if np.any((missed > TUNING.sharp_miss**2 * expected) & (misses > TUNING.stray_miss)):
                     self.sharpen()

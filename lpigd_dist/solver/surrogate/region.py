@@ -123,19 +123,19 @@ class Region:
         for column in self._skewed():
             frame = best.basis.frame
             toggled = input_frame(span, self.top_degree, np.setxor1d(frame.logged, [column]))
-            consider(toggled, usual_decay(toggled) if frame.rotated else best.decay, TUNING.frame_price)
+            consider(toggled, usual_decay(toggled) if frame.rotated else best.decay, TUNING.shape_price)
         turning = np.count_nonzero(self.top_degree >= FEW_LEVELS)
         if current.basis.frame.rotated:
-            consider(self.plain_frame, usual_decay(self.plain_frame), -TUNING.turn_price * turning)
+            consider(self.plain_frame, usual_decay(self.plain_frame), -TUNING.shape_price * turning)
         elif principal := self._principal_frame(span):
-            consider(principal, usual_decay(principal), TUNING.frame_price)
+            consider(principal, usual_decay(principal), TUNING.shape_price)
         if turning > 1 and len(x) > 3 * turning + 3:
             turned = best.basis.frame.turned(self._gradient_covariance(best, values), span)
             paid = best.basis.frame.rotated
             consider(
                 turned,
                 best.decay if paid else usual_decay(turned),
-                TUNING.frame_price if paid else TUNING.turn_price * turning,
+                TUNING.shape_price if paid else TUNING.shape_price * turning,
             )
         if best is current:
             return current

@@ -128,7 +128,7 @@ class _Evidence:
         self.freedom = max(len(values) - 1, 1)
         self.terms = _terms_for(len(values))
         e = u.shape[1]
-        spreads = [*[TUNING.usual_decay] * e, *[TUNING.axis_spread] * e, 1.0, 1.0, TUNING.tail_spread]
+        spreads = [*[TUNING.usual_decay] * e, *[TUNING.axis_spread] * e, 1.0, 1.0, TUNING.axis_spread]
         prior = np.diag(np.square(spreads))
         prior[:e, :e] += 1.0  # The axes tend to decay alike.
         self.precision, self.usual = np.linalg.inv(prior), usual_decay(frame)
