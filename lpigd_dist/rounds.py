@@ -70,6 +70,10 @@ class Rounds(Observer):
     def replayed_calls(self) -> int:
         return self._record.replayed_calls
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self._record.warnings
+
     def resume(self) -> None:
         """Take up what earlier runs left, if a spot-check finds the oracle unchanged. It comes before any round."""
         try:
@@ -156,17 +160,23 @@ def open_rounds(
     out: Path | None = None,
     fresh: bool = False,
     parameters: Sequence[Parameter] = (),
+    max_calls: int | None = None,
+    key: str = "",
 ) -> Iterator[Rounds]:
-    """Workers that answer any rounds of calls, through a journal in `out` if it is given."""
+    """Workers that answer any rounds of calls, through a journal in `out` if it is given.
+
+    All runs with the same `key` share `max_calls`.
+    """
     with ExitStack() as stack:
         record, log = Record(), None
         if out is not None:
             out = Path(out).absolute()
             journal = stack.enter_context(open_journal(out, model_key(oracle), fresh, former_model_key(oracle)))
-            record = JournalRecord(journal, "", oracle.signature.width, parameters, UnlistedFiles(oracle))
+            record = JournalRecord(journal, key, oracle.signature.width, parameters, UnlistedFiles(oracle))
             log = out / LOG_FILE
         backend = stack.enter_context(closing(open_backend(oracle, settings, log)))
-        rounds = Rounds(backend, Scheduler(backend, oracle.signature.width, timeout, settings.duplicates), record)
+        scheduler = Scheduler(backend, oracle.signature.width, timeout, settings.duplicates)
+        rounds = Rounds(backend, scheduler, record, max_calls)
         rounds.resume()
         record.rewind()
         yield rounds
