@@ -33,3 +33,8 @@ class Answer:
     fixed: list[str] = field(default_factory=list)
     # [low, high] at 95%, with None for an open side. A parameter without an interval, as a fixed one, has None.
     intervals: dict[str, list[float | None] | None] = field(default_factory=dict)
+    log_likelihood: float | None = None
+    log_likelihood_error: float | None = None  # what interpolation may have added; twice this in `aic` and `bic`
+    aic: float | None = None
+    bic: float | None = None
+    error_model: dict[str, Any] | None = None  # what bands, profiles and posteriors start from

@@ -22,7 +22,7 @@ def is_worse(new: Result, converged: Result, tolerance: float | None) -> bool:
 
 def kept(new: Result, converged: Result) -> Result:
     """The converged answer, with the ending and the counts of the run that fell short of it."""
-    counts = ("rounds", "oracle_calls", "replayed_calls", "failed_calls", "seconds", "history")
+    counts = ("rounds", "oracle_calls", "replayed_calls", "failed_calls", "seconds", "history", "job")
     return replace(
         converged,
         status=new.status,

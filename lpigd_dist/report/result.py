@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from lpigd_dist.errors import JobError
 from lpigd_dist.report.answer import Answer
 from lpigd_dist.report.summary import figures, parameter_table, summary
 from lpigd_dist.report.templating import render
+
+if TYPE_CHECKING:
+    from lpigd_dist.job.job import Job
 
 FORMAT = 1
 FILE = "result.json"
@@ -49,6 +52,12 @@ class Result(Answer):
     history: tuple[Step, ...] = field(default=(), kw_only=True)
     fitted: Array | None = field(default=None, kw_only=True)  # (rows, outputs)
     node_inputs: Array | None = field(default=None, kw_only=True)  # (nodes, inputs); a category is its index
+    job: "Job | None" = field(default=None, kw_only=True)  # in the process that made the fit
+    folder: Path | None = field(default=None, kw_only=True)  # where its journal is
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle leaves the job out, since its function may be one that cannot be pickled."""
+        return vars(self) | {"job": None}
 
     @property
     def format(self) -> int:
@@ -86,7 +95,7 @@ class Result(Answer):
             usable = False
         if not usable:
             raise JobError(f"{file} is not the result of a fit. Give a fit's output folder, or its {FILE}.")
-        return replace(result, node_inputs=_stored_nodes(file, result.nodes))
+        return replace(result, node_inputs=_stored_nodes(file, result.nodes), folder=file.parent.absolute())
 
     def __repr__(self) -> str:
         return summary(self)

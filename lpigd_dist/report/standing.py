@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from lpigd_dist.report.answer import Status
 from lpigd_dist.report.result import Result, Step, number
 from lpigd_dist.report.timeline import Timeline
 from lpigd_dist.report.usage import Usage
+from lpigd_dist.solver.inference.error_model import SimulatorSolution
 from lpigd_dist.solver.problem import Iteration, Solution
 
 
@@ -92,6 +94,8 @@ class Standing:
             node_inputs=solution.nodes,
             history=tuple(self.history),
             fitted=solution.fitted,
+            job=self.job,
+            **_likelihood(solution),
         )
 
     def _intervals(self, ends: Array | None) -> dict[str, list[float | None] | None]:
@@ -99,6 +103,13 @@ class Standing:
             return dict.fromkeys(self._names)
         pairs = zip(self._names, ends, strict=True)
         return {name: None if np.isnan(pair).all() else _numbers(pair) for name, pair in pairs}
+
+
+def _likelihood(solution: Solution) -> dict[str, Any]:
+    if not isinstance(solution, SimulatorSolution):
+        return {}
+    names, model = ("log_likelihood", "log_likelihood_error", "aic", "bic"), solution.error_model
+    return {name: number(getattr(solution, name)) for name in names} | {"error_model": model and model.to_dict()}
 
 
 def _numbers(array: Array) -> list:

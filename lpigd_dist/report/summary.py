@@ -107,6 +107,7 @@ def figures(result: Answer) -> list[str]:
     quality = [
         f"loss {result.loss:.6g}" if result.loss is not None else "",
         f"rmse: {rmse}" if rmse else "",
+        f"AIC {rounded(result.aic, max(2 * (result.log_likelihood_error or 0), 1.0))[0]}" if result.aic else "",
         f"error estimate {result.error_estimate:.2g}" if result.error_estimate is not None else "",
     ]
     cost = [

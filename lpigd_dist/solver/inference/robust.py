@@ -47,12 +47,10 @@ class Influences:
 
     def variances(self, dispersion: float, ordered: bool) -> tuple[Array, Array]:
         """(k,) variances and their degrees of freedom. Without `ordered`, neighbours are no more alike than others."""
-        u, total = self._u - self._u.mean(axis=0) * (self._information is None), np.sum(self._targets**2, axis=0)
-        lengths = run_lengths(u) if ordered and self._group is None else np.ones(u.shape[1], np.intp)
+        (u, lengths), total = self._series(ordered), np.sum(self._targets**2, axis=0)
         variance, freedom = np.zeros((2, u.shape[1]))
         for length in np.unique(lengths):
-            count, chosen = len(u) // length, lengths == length
-            starts = np.arange(count) * len(u) // count
+            starts, chosen = _run_starts(len(u), length), lengths == length
             sums, w = (np.add.reduceat(each[:, chosen], starts) for each in (u, self._w))
             leverage = np.maximum(w / (total[chosen] + 1e-300), min(len(self._targets) / self._rows, 0.5))
             if self._information is not None:
@@ -65,6 +63,36 @@ class Influences:
             expected, found = _effective_count(w, w**2 / left), 3 * _effective_count(terms, terms**2)
             freedom[chosen] = np.maximum(np.minimum(expected, found), 1.0)
         return variance, freedom
+
+    def clusters(self, ordered: bool) -> Array:
+        """(clusters, k): the influences of runs that are long enough for every target."""
+        u, lengths = self._series(ordered)
+        return np.add.reduceat(u, _run_starts(len(u), lengths.max()))
+
+    def _series(self, ordered: bool) -> tuple[Array, Indices]:
+        u = self._u - self._u.mean(axis=0) * (self._information is None)
+        return u, run_lengths(u) if ordered and self._group is None else np.ones(u.shape[1], np.intp)
+
+
+def robust_covariance(clusters: Array, prior: Array, whiten: Array, variance: Array) -> Array:
+    """(p, r): a root of the whole sandwich, from the whitened (clusters, r) influences and (p, r) root of the priors.
+
+    Few clusters cannot tell its shape, so it is shrunk toward that of the plain covariance. Its size is set by the
+    parameters' own (p,) `variance`, which has the corrections for few clusters.
+    """
+    rank, known = clusters.shape[1], prior.T @ prior
+    found, usual = clusters.T @ clusters, np.eye(rank) - known
+    shrinkage = rank / (rank + len(clusters))
+    data = (1 - shrinkage) * found + shrinkage * usual * np.trace(found) / max(np.trace(usual), 1e-9)
+    own = np.sum(whiten @ data * whiten, axis=1)
+    both = (own > 0) & (variance > 0)
+    size = np.exp(np.mean(np.log(variance[both] / own[both]))) if both.any() else 1.0
+    values, vectors = np.linalg.eigh(size * data + known)
+    return whiten @ (vectors * np.sqrt(np.maximum(values, 0.0)))
+
+
+def _run_starts(blocks: int, length: int) -> Indices:
+    return np.arange(blocks // length) * blocks // (blocks // length)
 
 
 def run_lengths(series: Array) -> Indices:

@@ -4,16 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy
 
 from lpigd_dist.calls import Array, Indices
-from lpigd_dist.solver.inference.solution import Evidence
-from lpigd_dist.solver.losses.likelihood import Likelihood, Measured, Sums
+from lpigd_dist.solver.inference.log_likelihood import likelihood_error, log_likelihood, squared_error
+from lpigd_dist.solver.inference.solution import LEVEL, Evidence, NoiseEvidence
+from lpigd_dist.solver.losses.likelihood import Likelihood, Measured, Sums, Tally
 from lpigd_dist.solver.losses.scale import ScaleRule
 from lpigd_dist.solver.losses.terms import Terms
 from lpigd_dist.solver.optimize.models import Quadratic
 from lpigd_dist.solver.setting import FitSetting
 from lpigd_dist.solver.surrogate.protocol import SimulatorData, SimulatorWeights
 from lpigd_dist.solver.surrogate.regression import upper_root
+from lpigd_dist.solver.surrogate.weights import CellWeights
+
+KNOWN = 1e9  # A noise that is not estimated has this many degrees of freedom.
 
 
 @dataclass(frozen=True)
@@ -51,10 +56,10 @@ def simulator_evidence(
     model, tally, likelihood, share = summed.model, summed.sums.tally, summed.likelihood, summed.weights.share
     move, etas, loss = z - model.z, np.empty(measured.y.shape), 0.0
 
-    def passed() -> Iterator[tuple[Indices, Array, Array, Terms]]:
+    def passed() -> Iterator[tuple[Indices, Array, Array, Terms, Tally]]:
         for rows, eta, jacobian in summed.weights.rows(data.values, data.jacobians):
             eta = eta + jacobian @ move
-            yield rows, eta, jacobian, likelihood.rows(measured.take(rows), eta)[0]
+            yield rows, eta, jacobian, *likelihood.rows(measured.take(rows), eta)
 
     def residuals(rows: Indices, eta: Array) -> Array:
         value, rate = likelihood.link.unbent(eta)
@@ -62,7 +67,9 @@ def simulator_evidence(
 
     # Censoring ties theta to the logarithm of the scale, whose own uncertainty is projected out of each row.
     tied, own = np.zeros((len(likelihood.scale), len(z))), np.zeros(len(likelihood.scale))
-    for rows, eta, jacobian, terms in passed():
+    tallies = []
+    for rows, eta, jacobian, terms, part in passed():
+        tallies.append(part)
         etas[rows], loss = eta, loss + 2 * terms.loss.sum(axis=0) @ likelihood.scale**2
         if measured.side is not None and not rule.known:
             residual = residuals(rows, eta)
@@ -73,7 +80,7 @@ def simulator_evidence(
     shares = np.transpose([rule.pooled(column) for column in tied.T]) / np.maximum(rule.pooled(own), 1e-300)[:, None]
 
     def rows_of_evidence() -> Iterator[tuple[Indices, Array, Array]]:
-        for rows, eta, jacobian, terms in passed():
+        for rows, eta, jacobian, terms, _ in passed():
             scores = np.einsum("kq,kqp->kp", terms.slope, jacobian)
             if measured.side is not None:
                 jacobian = jacobian - residuals(rows, eta)[..., None] * shares
@@ -123,6 +130,34 @@ def simulator_evidence(
         float(loss / count),
         note,
         obstacle,
+        noise=None if summed.noiseless else _noise(summed, rule, measured, data, Tally.total(tallies), dispersion),
+    )
+
+
+def _noise(
+    summed: Summed, rule: ScaleRule, measured: Measured, data: SimulatorData, tally: Tally, dispersion: float
+) -> NoiseEvidence:
+    """The paper's grid has no estimate of its error at single rows."""
+    likelihood, error, scale = summed.likelihood, None, summed.likelihood.scale
+    if isinstance(summed.weights, CellWeights):
+        squared = squared_error(summed.weights.cells, data.values, summed.importance)
+        error = likelihood_error(squared, summed.model.distance)
+    noise, freedom = scale, np.full(len(scale), KNOWN)
+    if not rule.known:
+        noise, freedom = scale * np.sqrt(dispersion), np.maximum(rule.pooled(tally.count - summed.leverage), 1.0)
+    if tally.residuals:  # Outliers are measurements too, so a band has to hold its share of them.
+        sizes = np.abs(np.hstack(tally.residuals)[0])
+        reach = np.nanquantile(sizes, LEVEL, axis=None if rule.shared else 0)
+        noise = scale * np.fmax(reach / scipy.special.ndtri((1 + LEVEL) / 2), 1.0)
+    return NoiseEvidence(
+        log_likelihood(likelihood, rule, measured, tally),
+        error,
+        0 if rule.known else 1 if rule.shared else len(scale),
+        int(np.count_nonzero(measured.root)),
+        scale,
+        summed.leverage,
+        noise,
+        freedom,
     )
 
 

@@ -7,13 +7,36 @@ import numpy as np
 import scipy
 
 from lpigd_dist.calls import Array, Indices
-from lpigd_dist.solver.inference.robust import Influences
+from lpigd_dist.solver.inference.error_model import ErrorModel, SimulatorSolution, digests
+from lpigd_dist.solver.inference.robust import Influences, robust_covariance
 from lpigd_dist.solver.optimize.models import PrincipalAxes
-from lpigd_dist.solver.problem import Solution
+from lpigd_dist.solver.problem import MOST_COVARIED, Solution
 from lpigd_dist.solver.setting import FitSetting
 from lpigd_dist.solver.tuning import TUNING
 
 LEVEL = 0.95
+
+
+@dataclass(frozen=True)
+class NoiseEvidence:
+    """What a simulator's residuals show. The arrays are those of `ErrorModel`."""
+
+    log_likelihood: float
+    error: float | None
+    scales: int  # This many were estimated.
+    count: int  # There are this many measurements.
+    scale: Array
+    leverage: Array
+    noise: Array
+    freedom: Array
+
+
+@dataclass(frozen=True)
+class RobustErrors:
+    errors: Array  # (p,), with the parameters at their bounds held.
+    widths: Array  # (p,): the intervals' half widths, with none held.
+    root: Array  # (p, r): of the covariance, with none held.
+    freedom: float  # This is typical of the parameters' degrees of freedom.
 
 
 @dataclass(frozen=True)
@@ -35,13 +58,14 @@ class Evidence:
     note: str = ""  # This takes the place of the usual message of a fit that has converged.
     obstacle: str = ""  # This says why the answer is no minimum.
     warnings: tuple[str, ...] = ()
+    noise: NoiseEvidence | None = None  # A gradient oracle has none, nor has data without noise.
 
 
 def conclude(setting: FitSetting, evidence: Evidence) -> Solution:
     """Without its status, message and error estimate."""
     space, problem, z = setting.space, setting.problem, evidence.z
     unknown, ends = np.full(len(problem.parameters), np.nan), np.array([space.low, space.high])
-    solution = Solution(
+    solution = (SimulatorSolution if evidence.noise else Solution)(
         "running",
         "",
         space.theta(z),
@@ -72,7 +96,8 @@ def conclude(setting: FitSetting, evidence: Evidence) -> Solution:
         spread = _plain_root(evidence, evidence.free) * np.where(known, stretch, np.nan)[:, None]
         covariance, robust = np.full((len(unknown), len(unknown)), np.nan), unknown.copy()
         covariance[np.ix_(space.moving, space.moving)] = np.where(np.outer(known, known), spread @ spread.T, np.nan)
-        errors, widths = _robust(setting, evidence, evidence.free, evidence.every)
+        found = _robust(setting, evidence, evidence.free, evidence.every)
+        errors, widths = found.errors, found.widths
         robust[space.moving] = np.where(known, errors * stretch, np.nan)
         ends = np.where(np.isfinite(widths) & ~evidence.every.unidentified, z + np.outer([-1, 1], widths), ends)
         solution = replace(
@@ -82,6 +107,8 @@ def conclude(setting: FitSetting, evidence: Evidence) -> Solution:
             stderr_robust=robust,
             unidentified=space.named(evidence.free.unidentified),
         )
+        if isinstance(solution, SimulatorSolution):
+            solution = _with_likelihood(setting, solution, evidence, found)
     intervals = np.full((len(unknown), 2), np.nan)
     intervals[space.moving] = np.transpose(
         [space.theta(np.clip(end, space.low, space.high))[space.moving] for end in ends]
@@ -94,6 +121,56 @@ def conclude(setting: FitSetting, evidence: Evidence) -> Solution:
     )
 
 
+def _with_likelihood(
+    setting: FitSetting, solution: SimulatorSolution, evidence: Evidence, robust: RobustErrors
+) -> SimulatorSolution:
+    noise, axes, space, problem = evidence.noise, evidence.every, setting.space, setting.problem
+    assert noise and axes
+    estimated, deviance = len(space) + noise.scales, -2 * noise.log_likelihood
+    if np.isfinite(deviance):
+        solution = replace(
+            solution,
+            log_likelihood=noise.log_likelihood,
+            log_likelihood_error=noise.error,
+            aic=deviance + 2 * estimated,
+            bic=deviance + np.log(noise.count) * estimated,
+        )
+    if not (evidence.dispersion > 0 and axes.whiten.size and len(space) <= MOST_COVARIED):
+        return solution
+    freedom = max(noise.count - noise.leverage.sum(), 1.0) if noise.scales else noise.freedom.max()
+    plain = scipy.special.stdtrit(freedom, (1 + LEVEL) / 2) * np.linalg.norm(_plain_root(evidence, axes), axis=1)
+    leads = _understatement(solution) > TUNING.understated_errors
+    sigma = np.ones((1, len(noise.scale))) if problem.sigma is None else problem.sigma
+    if len(sigma) > 1 and problem.y is not None:
+        sigma = np.where(np.isnan(problem.y), np.nan, sigma)
+    columns = [*problem.x.T, *(() if problem.along is None else problem.along.T)]
+    moving = [problem.parameters[index] for index in space.moving]
+    model = ErrorModel(
+        axes.root / np.sqrt(evidence.dispersion),
+        robust.root,
+        robust.freedom,
+        np.maximum(leads * robust.widths / (plain + 1e-300), 1.0),
+        noise.scale,
+        evidence.dispersion,
+        noise.leverage,
+        noise.noise,
+        noise.freedom,
+        np.array([np.nanstd(sigma, axis=0), np.sqrt(np.nanmean(sigma**2, axis=0))]),
+        np.array([[each.min() for each in columns], [each.max() for each in columns]]),
+        space.named(space.log),
+        np.array([[each.min for each in moving], [each.max for each in moving]]),
+        setting.method.loss,
+        problem.transform,
+        *digests(problem),
+    )
+    return replace(solution, error_model=model)
+
+
+def _understatement(solution: Solution) -> float:
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return float(np.nan_to_num(solution.stderr_robust / solution.stderr, posinf=0.0).max())
+
+
 def _plain_root(evidence: Evidence, axes: PrincipalAxes) -> Array:
     """(p, any): a root of the plain covariance in z."""
     if evidence.scatter is None:
@@ -101,8 +178,7 @@ def _plain_root(evidence: Evidence, axes: PrincipalAxes) -> Array:
     return axes.whiten @ (evidence.scatter @ axes.whiten).T
 
 
-def _robust(setting: FitSetting, evidence: Evidence, free: PrincipalAxes, every: PrincipalAxes) -> tuple[Array, Array]:
-    """(p,) robust errors with the bound parameters held, and the intervals' half widths with none held."""
+def _robust(setting: FitSetting, evidence: Evidence, free: PrincipalAxes, every: PrincipalAxes) -> RobustErrors:
     p, both = len(evidence.z), [every] if setting.space.free(evidence.z).all() else [every, free]
     targets = np.hstack(
         [every.root @ axes.whiten @ axes.whiten.T if axes is not every else every.whiten.T for axes in both]
@@ -111,19 +187,22 @@ def _robust(setting: FitSetting, evidence: Evidence, free: PrincipalAxes, every:
     for rows, gradients, design in evidence.rows():
         influences.add(rows, gradients @ every.whiten, None if design is None else design @ every.whiten)
     variance, freedom = influences.variances(evidence.dispersion, evidence.ordered)
-    prior = np.sum((evidence.prior_weight * setting.space.prior_rows @ every.whiten @ targets) ** 2, axis=0)
+    prior_root = evidence.prior_weight * setting.space.prior_rows @ every.whiten
+    prior = np.sum((prior_root @ targets) ** 2, axis=0)
     # Student's quantile is for the part that the data estimates. A prior's part is known.
-    quantile = scipy.special.stdtrit(
-        freedom * ((variance + prior) / (variance + 1e-300)).clip(1, 1e6) ** 2, (1 + LEVEL) / 2
-    )
+    freedom = freedom * ((variance + prior) / (variance + 1e-300)).clip(1, 1e6) ** 2
+    quantile = scipy.special.stdtrit(freedom, (1 + LEVEL) / 2)
     # A few clusters can agree by chance, so the plain error sets a floor.
     least = (
         TUNING.least_interval
         * scipy.special.ndtri((1 + LEVEL) / 2)
         * np.linalg.norm(_plain_root(evidence, every), axis=1)
     )
-    errors = np.sqrt(variance + prior)
-    return errors[-p:], np.maximum((quantile * errors)[:p], least)
+    errors, root = np.sqrt(variance + prior), np.zeros((p, 0))
+    if evidence.noise and evidence.dispersion > 0:
+        clusters = influences.clusters(evidence.ordered)[:, :p] @ every.root.T
+        root = robust_covariance(clusters, prior_root, every.whiten, variance[:p])
+    return RobustErrors(errors[-p:], np.maximum((quantile * errors)[:p], least), root, float(np.median(freedom[:p])))
 
 
 def _warnings(setting: FitSetting, solution: Solution, evidence: Evidence) -> Iterable[str]:
@@ -134,9 +213,7 @@ def _warnings(setting: FitSetting, solution: Solution, evidence: Evidence) -> It
         )
     if solution.at_bound:
         yield f"At a bound: {', '.join(solution.at_bound)}. The standard errors take it as fixed there."
-    with np.errstate(invalid="ignore", divide="ignore"):
-        ratio = np.nan_to_num(solution.stderr_robust / solution.stderr, posinf=0.0).max()
-    if ratio > TUNING.understated_errors and not evidence.note:
+    if (ratio := _understatement(solution)) > TUNING.understated_errors and not evidence.note:
         together = "neighbouring rows" if setting.problem.group is None else "the rows of a group"
         yield (
             f"The residuals are of unequal size or go together in {together}, so the plain standard errors are up to "

@@ -21,3 +21,6 @@ class Bernoulli(Loss):
         (yes, yes_slope), (no, no_slope) = minus_log_square(sine), minus_log_square(cosine)
         slope = y * yes_slope * cosine - (1 - y) * no_slope * sine
         return Terms((y * yes + (1 - y) * no) * root, slope * root, 4 * root, 4 * root, 4 * root)
+
+    def normaliser(self, y: Array, root: Array) -> Array:
+        return np.zeros(y.shape)

@@ -1,5 +1,7 @@
 """Huber's loss: a square near zero and a straight line beyond, so that an outlier's size does not matter."""
 
+import math
+
 import numpy as np
 
 from lpigd_dist.calls import Array
@@ -11,6 +13,7 @@ HUGE = 1e12  # A residual this large would leave no digit in the sum for the oth
 
 class Huber(Loss):
     scale_from = "median"
+    area = Loss.area * math.erf(BEND / math.sqrt(2)) + 2 / BEND * math.exp(-(BEND**2) / 2)
 
     def terms(self, eta: Array, y: Array, root: Array) -> Terms:
         residual = (eta - y) * root

@@ -1,6 +1,7 @@
 """Counts. The simulator returns the mean count, and η is its square root."""
 
 import numpy as np
+import scipy
 
 from lpigd_dist.calls import Array
 from lpigd_dist.solver.losses.terms import Loss, Terms, minus_log_square
@@ -20,3 +21,6 @@ class Poisson(Loss):
         surprisal, slope = minus_log_square(eta)
         loss = eta**2 - y + y * surprisal + y * np.log(np.maximum(y, 1e-300))
         return Terms(loss * root, (2 * eta + y * slope) * root, 4 * root, 4 * root, 4 * root)
+
+    def normaliser(self, y: Array, root: Array) -> Array:
+        return (scipy.special.gammaln(y + 1) + y - scipy.special.xlogy(y, y)) * root

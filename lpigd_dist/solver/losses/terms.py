@@ -31,6 +31,7 @@ class Loss:
     domain = -np.inf, np.inf  # Measurements and outputs have to lie in this range.
     refusal = ""  # This tells the user what is wrong with a measurement outside it.
     quadratic = False  # Gauss-Newton's model of it is exact wherever the simulator is linear.
+    area = float(np.sqrt(2 * np.pi))  # This is the integral of exp(-loss) over a standardised residual.
     scale_from: Literal["nothing", "mean square", "median"] = "mean square"
 
     def link(self, f: Array) -> tuple[Array, Array]:
@@ -43,6 +44,10 @@ class Loss:
     def terms(self, eta: Array, y: Array, root: Array) -> Terms:
         """`root` is 1 / (sigma × scale), and 0 where nothing was measured."""
         raise NotImplementedError
+
+    def normaliser(self, y: Array, root: Array) -> Array:
+        """What `Terms.loss` lacks of minus the log-likelihood, for measurements that are not censored."""
+        return np.log(self.area / root)
 
 
 def minus_log_square(u: Array) -> tuple[Array, Array]:
