@@ -60,7 +60,7 @@ def run_job(
         with open_progress(standing, progress) as display:
             fit = _Fit(standing, record, folder, display, interruption, callback)
             status, message = fit.run()
-        result = fit.finish(status, message)
+        result = replace(fit.finish(status, message), folder=folder.path if folder else None)
     # A signal that came too late to stop this fit must still stop a loop over fits.
     if status == "interrupted" or interruption.was_signalled:
         stop = KeyboardInterrupt()  # not a subclass, for which Python would not end as a shell expects of Ctrl-C
