@@ -8,8 +8,17 @@ from scipy.optimize import least_squares, minimize
 from scipy.stats import norm
 
 import lpigd_dist as lpigd
-
-from .reference import PARAMETERS, PROMISE, TRUTH, assert_agrees, decay, inputs, measurements, on_all_rows, values
+from tests.acceptance.reference import (
+    PARAMETERS,
+    PROMISE,
+    TRUTH,
+    assert_agrees,
+    decay,
+    inputs,
+    measurements,
+    on_all_rows,
+    values,
+)
 
 INLINE = {"on": "inline", "vectorized": True}
 
@@ -101,8 +110,8 @@ def test_a_weak_line_that_only_the_residuals_show_is_fitted_and_predicted(seed):
     y = model(x, [1, 1, 0.2]) + rng.normal(0, 0.1, len(x))
     result = lpigd.fit(model, x, y, [0.5, 0.5, 0.5], **INLINE)
     assert_agrees(result, on_all_rows(lambda theta: model(x, theta) - y))
-    predicted = lpigd.predict(result, x, on="inline")
-    assert np.abs(predicted.outputs.ravel() - model(x, result.theta)).max() < 0.05
+    predicted = lpigd.predict(result, x, simulate=model, **INLINE)
+    assert np.abs(predicted.values.ravel() - model(x, result.theta)).max() < 0.05
 
 
 def test_an_effect_on_one_hour_of_the_week_is_found():

@@ -46,7 +46,7 @@ def find_step(respond: Callable[[float], Asking[float]], step: float, allowed: S
         factor = allowed.aim / response if 0 < response < np.inf else 1 / jump if response else jump
         factor = min(factor, 1 / jump) if response > allowed.most_response and jump > 1 / TUNING.first_step else factor
         following, jump = float(np.clip(step * factor, allowed.shortest, allowed.longest)), min(jump**2, 1e24)
-        if not short < following < long:
+        if not 1.5 * short < following < long / 1.5:
             following = float(np.sqrt(max(short, allowed.shortest)) * np.sqrt(min(long, allowed.longest)))
         if not 1.5 * short < following < long / 1.5:
             break

@@ -206,8 +206,8 @@ class Search:
             )
         if self.steps + self._refusals >= self._optimizer.most_steps:
             return replace(decision, reason=f"{self.steps} steps were not enough")
-        if self.objective.jumps or (
-            self._unsettled > 2 and not self.objective.iterate.errors.floor > TUNING.least_effect
-        ):
+        if (
+            self.objective.jumps or self._unsettled > 2
+        ) and self.objective.iterate.errors.floor < self._method.tolerance / 2:
             return replace(decision, reason="the outputs jump as the parameters move, so no gradient leads further")
         return decision
