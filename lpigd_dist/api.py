@@ -15,6 +15,7 @@ from lpigd_dist.job.arrays import Arrays, name_arrays
 from lpigd_dist.job.cells import Rows
 from lpigd_dist.job.job import Job
 from lpigd_dist.job.load import LAUNCH_KEYS, TABLE_OF, Tables, make_tables, parse, read_source
+from lpigd_dist.job.priors import with_priors
 from lpigd_dist.job.rows import check_codes, check_outputs, make_problem, read_file, without_missing
 from lpigd_dist.job.schema import DataTable
 from lpigd_dist.job.validation import listing
@@ -167,9 +168,12 @@ def assemble(tables: Tables, read: Callable[[DataTable], Rows], measured: bool =
         )
     codes = check_codes(rows, tables.data, tables.method.loss, measured)
     gaps = check_outputs(rows, job.problem, tables.method.loss) if measured else ()
-    warnings = (*rows.warnings, *codes, *gaps, *job.warnings)
+    problem, priors = (
+        with_priors(job.problem, tables.prior_covariance, tables.folder) if measured else (job.problem, ())
+    )
+    warnings = (*rows.warnings, *codes, *gaps, *priors, *job.warnings)
     columns = tables.data.model_copy(update={"dates": rows.dates}).oracle_columns
-    return replace(job, run=tables.run, warnings=warnings, source=tables.source, columns=columns)
+    return replace(job, problem=problem, run=tables.run, warnings=warnings, source=tables.source, columns=columns)
 
 
 def _on_servers(tables: Tables, read: Callable[[DataTable], Rows]) -> tuple[Job, Rows]:

@@ -56,18 +56,18 @@ class Arrays:
 def name_arrays(x: Any, y: Any, keys: Mapping[str, Any]) -> Arrays:
     """Wherever `y` or a [data] key holds values, they join the table and the key gets their names."""
     arrays = Arrays(keys=dict(keys))
-    in_x = arrays.add("x", [] if x is None else _columns(x, "x", keys.get("inputs")))
+    in_x = arrays.add("x", [] if x is None else columns_of(x, "x", keys.get("inputs")))
     if _names_columns("y", y):
         arrays.keys["outputs"] = y
     elif y is not None:
-        columns = _columns(y, "y", _whole_names(keys.get("outputs"), y))
+        columns = columns_of(y, "y", _whole_names(keys.get("outputs"), y))
         names = arrays.add("y", columns)
         if "outputs" in keys and names != [name for name, _ in columns]:
             raise JobError("x and y hold different columns under one name. Rename one, or leave it out of x.")
         arrays.keys.setdefault("outputs", names)
     for key in ("group", "along", "signals"):
         if isinstance(keys.get(key), Sized) and len(keys[key]) and not _names_columns(key, keys[key]):
-            names = arrays.add(key, _columns(keys[key], key, None))
+            names = arrays.add(key, columns_of(keys[key], key, None))
             if key == "group" and len(names) > 1:
                 raise JobError(f"group has {len(names)} columns. Give one label for each row.")
             arrays.keys[key] = names if key == "signals" else names[0]
@@ -163,7 +163,7 @@ def _name_sigma(sigma: Any, arrays: Arrays) -> Any:
     elif np.shape(sigma) in ((), (1,), (outputs,), (1, outputs)):
         entries = np.ravel(sigma).tolist()
     elif len(sigma) == len(arrays.columns[0][1]):
-        entries = [cells for _, cells in _columns(sigma, "sigma", None)]
+        entries = [cells for _, cells in columns_of(sigma, "sigma", None)]
     else:
         raise JobError(f"sigma has shape {np.shape(sigma)}. Give one number, one for each output, or one for each row.")
     return [
@@ -179,7 +179,7 @@ def _names_columns(argument: str, value: Any) -> bool:
     return isinstance(value, str)
 
 
-def _columns(values: Any, argument: str, names: Any) -> Columns:
+def columns_of(values: Any, argument: str, names: Any) -> Columns:
     """A frame's columns keep their names. An array's get `names`, or x, or x0, x1 and so on."""
     if isinstance(values, pl.LazyFrame):
         values = values.collect()

@@ -85,7 +85,7 @@ class Splitter:
 
 
 def read_delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Block:
-    with _opened(path, dialect.encoding) as stream:
+    with opened(path, dialect.encoding) as stream:
         top = list(itertools.islice(stream, TITLE_LINES))
         header, separator, line = _find_header(top, wanted, dialect, path)
         positions = locate(wanted, header, str(path), _advice(top))
@@ -94,7 +94,7 @@ def read_delimited(path: Path, wanted: Wanted, dialect: Dialect) -> Block:
 
 
 @contextlib.contextmanager
-def _opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
+def opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
     limit = csv.field_size_limit(LONGEST_CELL)  # the whole process shares this setting
     try:
         with gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:

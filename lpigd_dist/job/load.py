@@ -31,7 +31,7 @@ MODELS: dict[str, type[BaseModel]] = {
     "serve": ServeTable,
 }
 TABLE_OF = {key: table for table, model in MODELS.items() for key in model.model_fields}
-PATHS = ("file", "ca", "cert", "key")  # as options, these are relative to the current folder
+PATHS = ("file", "prior_covariance", "ca", "cert", "key")  # as options, these are relative to the current folder
 # A key added at the end of a job lands under [parameters]. Unlike mu or step, these are seldom a parameter's name.
 STRAYS = ("tolerance", "max_calls", "seed", "workers", "cpus", "gpus", "timeout")
 LAUNCH_KEYS = ("out", "callback", "start", "fresh", "progress")  # options of a fit that no table has
@@ -63,6 +63,7 @@ class Tables:
     timeout: float | None
     limits: dict[str, tuple[float, float]]
     source: Source | None = None
+    prior_covariance: Any = None  # as it was given
 
     def signature(self, kind: Kind) -> Signature:
         data = self.data
@@ -161,13 +162,15 @@ def make_tables(name: str, folder: Path, written: Mapping[str, Any], options: Ma
     run = validate(RunTable, tables["run"], "[run]", TABLE_OF).settings(folder)
     served = run.on[0].startswith("grpc")
     oracle, timeout = _oracle(tables["oracle"], served)
+    method = validate(MethodTable, tables["method"], "[method]", TABLE_OF)
     return Tables(
         name=name,
         folder=folder,
         data=validate(DataTable, tables["data"], "[data]", TABLE_OF),
         oracle=oracle,
         parameters=() if served and not written.get("parameters") else read_parameters(written.get("parameters")),
-        method=validate(MethodTable, tables["method"], "[method]", TABLE_OF).method(),
+        method=method.method(),
+        prior_covariance=method.prior_covariance,
         run=run,
         timeout=timeout,
         limits=validate(ServeTable, tables["serve"], "[serve]", TABLE_OF).limits,

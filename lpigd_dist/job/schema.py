@@ -220,7 +220,7 @@ class DataTable(Dialect):
 
 class PriorTable(Table):
     mean: Number
-    sd: Positive
+    sd: Positive | None = None  # `prior_covariance` may give it
 
 
 class ParameterTable(Table):
@@ -263,6 +263,7 @@ class MethodTable(Table):
     epsilon: Positive | None = None
     mu: Positive | None = None
     batch: Count | None = None
+    prior_covariance: Any = None  # a path, an array or a frame, which `priors.py` reads
 
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
@@ -278,7 +279,7 @@ class MethodTable(Table):
         return self
 
     def method(self) -> Method:
-        return Method(**self.model_dump(exclude_none=True))
+        return Method(**self.model_dump(exclude_none=True, exclude={"prior_covariance"}))
 
 
 class RunTable(Table):
@@ -336,5 +337,5 @@ def _parameter(name: object, entry: object) -> Parameter:
         raise JobError(f"{where} is a list. Give a start, or a table such as {{ start = 1, min = 0, max = 2 }}.")
     keys = entry if isinstance(entry, Mapping) else {"start": entry}
     given = validate(ParameterTable, {key: value for key, value in keys.items() if value is not None}, where)
-    prior = Prior(given.prior.mean, given.prior.sd) if given.prior else None
+    prior = Prior(given.prior.mean, given.prior.sd or math.inf) if given.prior else None
     return Parameter(name, given.start, given.min, given.max, given.log, given.fixed, prior)

@@ -45,7 +45,7 @@ def test_every_key_reaches_the_job(load_job, tmp_path):
 
 @pytest.mark.parametrize(("table", "settings"), [(MethodTable, Method), (RunTable, RunSettings)])
 def test_every_setting_has_a_key(table, settings):
-    assert set(table.model_fields) == {field.name for field in fields(settings)}
+    assert set(table.model_fields) - {"prior_covariance"} == {field.name for field in fields(settings)}
 
 
 @pytest.mark.parametrize(
