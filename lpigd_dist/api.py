@@ -16,7 +16,7 @@ from lpigd_dist.job.cells import Rows
 from lpigd_dist.job.job import Job
 from lpigd_dist.job.load import LAUNCH_KEYS, TABLE_OF, Tables, make_tables, parse, read_source
 from lpigd_dist.job.priors import with_priors
-from lpigd_dist.job.rows import check_codes, check_outputs, make_problem, read_file, without_missing
+from lpigd_dist.job.rows import check_codes, check_outputs, make_problem, observable_labels, read_file, without_missing
 from lpigd_dist.job.schema import DataTable
 from lpigd_dist.job.validation import listing
 from lpigd_dist.report.result import Callback, Result
@@ -161,8 +161,11 @@ def assemble(tables: Tables, read: Callable[[DataTable], Rows], measured: bool =
     if tables.oracle is None:
         job, rows = _on_servers(tables, read)
     else:
+        # A fault in the oracle's table shows before a large file is read, unless the oracle needs the rows' labels.
+        early = read(tables.data) if tables.data.observable else None
+        tables = replace(tables, labels=observable_labels(early, tables.data)) if early else tables
         oracle, parameters = tables.build_oracle()
-        rows = read(tables.data)
+        rows = early or read(tables.data)
         job = Job(
             tables.name, make_problem(rows, tables.data, parameters), tables.method, oracle, timeout=tables.timeout
         )
@@ -186,6 +189,7 @@ def _on_servers(tables: Tables, read: Callable[[DataTable], Rows]) -> tuple[Job,
     tables = replace(tables, data=data, parameters=tables.parameters or served.parameters)
     tables.check_kind(kind)
     rows = read(data)
+    tables = replace(tables, labels=observable_labels(rows, data))
     problem = make_problem(rows, data, tables.parameters)
     # The servers enforce the timeout: this process's clock would count their queue as part of the call.
     oracle, problem, warnings = attach(served, tables.signature(kind), problem, tables.timeout)

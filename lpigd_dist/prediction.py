@@ -161,7 +161,7 @@ def _prepare(tables: Tables, fitted: Result, table: Path | Arrays) -> Job:
     """The job on the new rows, which need no outputs, no sigma, and no group but to tell trajectories apart."""
     if not tables.data.outputs:
         raise JobError("A gradient oracle has no outputs, so there is nothing to predict. Use the fit's parameters.")
-    group = tables.data.group if tables.data.along else None
+    group = tables.data.group if tables.data.along and not tables.data.observable else None
     keys: dict[str, Any] = {
         "sigma": (),
         "transform": (),

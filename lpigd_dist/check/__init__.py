@@ -86,7 +86,7 @@ def check_job(job: Job) -> Checkup:
     problem, signature, stopwatch = job.problem, job.oracle.signature, _Stopwatch()
     with closing(open_backend(job.oracle, job.run, None)) as backend:
         sites = own_sites(problem, job.method.seed)
-        prober = Prober(problem, sites, signature.along[1:])
+        prober = Prober(problem, sites, signature.along[1:] if problem.has_signals else ())
         scheduler = Scheduler(backend, signature.width, job.timeout, duplicates=False)
         rounds = Rounds(backend, scheduler, Record(), watcher=stopwatch)
         found = rounds.drive(prober.rounds())

@@ -61,7 +61,7 @@ def _no_saving(problem: Problem, method: Method, sites: Sites, nodes: float) -> 
         return 'nodes = "all" calls every distinct row'
     if len(sites) > nodes:
         return None
-    if problem.along is not None and problem.along.shape[1] > 1:
+    if problem.has_signals:
         return "each trajectory has its own signals, so each is run"
     noun = "rows" if problem.along is None else "trajectories"
     return f"{len(sites):,} distinct {noun} are no more than the nodes that they would need"

@@ -210,7 +210,7 @@ class Prober:
         """Each input is moved to its farther extreme in the data, and each signal is turned upside down."""
         x, names = self.sites.x, [*self.problem.inputs, *self.signals]
         ranges = np.column_stack([x.min(axis=0), x.max(axis=0)]).tolist()
-        if self.problem.along is not None:
+        if self.problem.along is not None and self.signals:
             ranges += [[signal.min(), signal.max()] for signal in self.problem.along.T[1:]]
 
         def change(j: int, row: ProbeCall) -> ProbeCall:

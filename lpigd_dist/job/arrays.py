@@ -17,6 +17,7 @@ from lpigd_dist.job.schema import DataTable
 Columns = list[tuple[str, Any]]  # 1-D and not yet converted, since a column that is not read may hold anything
 
 PARTS = ("_real", "_imag")  # the endings of the two outputs that a complex one becomes
+LABEL_KEYS = ("group", "observable")
 UNIT_LIBRARIES = ("astropy", "pint", "unyt", "quantities")
 
 
@@ -65,11 +66,11 @@ def name_arrays(x: Any, y: Any, keys: Mapping[str, Any]) -> Arrays:
         if "outputs" in keys and names != [name for name, _ in columns]:
             raise JobError("x and y hold different columns under one name. Rename one, or leave it out of x.")
         arrays.keys.setdefault("outputs", names)
-    for key in ("group", "along", "signals"):
+    for key in (*LABEL_KEYS, "along", "signals"):
         if isinstance(keys.get(key), Sized) and len(keys[key]) and not _names_columns(key, keys[key]):
             names = arrays.add(key, columns_of(keys[key], key, None))
-            if key == "group" and len(names) > 1:
-                raise JobError(f"group has {len(names)} columns. Give one label for each row.")
+            if key in LABEL_KEYS and len(names) > 1:
+                raise JobError(f"{key} has {len(names)} columns. Give one label for each row.")
             arrays.keys[key] = names if key == "signals" else names[0]
             if key == "along" and names[1:]:
                 arrays.keys["signals"] = names[1:]
@@ -77,7 +78,7 @@ def name_arrays(x: Any, y: Any, keys: Mapping[str, Any]) -> Arrays:
         _refuse_units("sigma", keys["sigma"])
         arrays.keys["sigma"] = _name_sigma(keys["sigma"], arrays)
     if "inputs" not in keys:
-        used = [name for key in ("outputs", "sigma", "group", "along", "signals") for name in _names(arrays, key)]
+        used = [name for key in ("outputs", "sigma", *LABEL_KEYS, "along", "signals") for name in _names(arrays, key)]
         taken = {position for name in used for position in matches(name, [name for name, _ in arrays.columns])}
         arrays.keys["inputs"] = [name for position, name in enumerate(in_x) if position not in taken]
     _split_complex(arrays)
@@ -173,8 +174,8 @@ def _name_sigma(sigma: Any, arrays: Arrays) -> Any:
 
 
 def _names_columns(argument: str, value: Any) -> bool:
-    """A list of text is names, except as a `group`, where it is a label for each row."""
-    if isinstance(value, list | tuple) and argument != "group":
+    """A list of text is names, except as a `group` or `observable`, where it is a label for each row."""
+    if isinstance(value, list | tuple) and argument not in LABEL_KEYS:
         return bool(value) and all(isinstance(name, str) for name in value)
     return isinstance(value, str)
 

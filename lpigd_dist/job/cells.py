@@ -21,7 +21,7 @@ from lpigd_dist.job.where import kept_rows
 
 @dataclass(frozen=True)
 class Rows:
-    """The job's columns in the rows that are kept: floats, with a category as its index and a `group` as text."""
+    """The job's columns in the rows that are kept: floats, with a category as its index and other labels as text."""
 
     block: Block
     origin: Origin
@@ -79,6 +79,8 @@ def convert(block: Block, data: DataTable, origin: Origin, fitting: bool = True)
             cells[name] = _numbers(column, numbers, data)
             if name in data.outputs and (sides := censoring(column)) is not None:
                 censored[name] = sides * cells[name].is_not_null()
+        elif name == data.observable:
+            cells[name] = _labels(column).cast(pl.String)
         elif name == data.group:
             cells[name] = _labels(column)
     found = {name: each.table for name, each in dates.items() if name in cells}

@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from lpigd_dist.errors import JobError
 from lpigd_dist.job.job import Hosted, Source
+from lpigd_dist.job.rows import observable_labels, read_file
 from lpigd_dist.job.schema import DataTable, MethodTable, RunTable, ServeTable, read_parameters
 from lpigd_dist.job.validation import listing, nearest, suggestion, validate
 from lpigd_dist.oracles.protocol import Oracle, Signature
@@ -35,7 +36,7 @@ PATHS = ("file", "prior_covariance", "ca", "cert", "key")  # as options, these a
 # A key added at the end of a job lands under [parameters]. Unlike mu or step, these are seldom a parameter's name.
 STRAYS = ("tolerance", "max_calls", "seed", "workers", "cpus", "gpus", "timeout")
 LAUNCH_KEYS = ("out", "callback", "start", "fresh", "progress")  # options of a fit that no table has
-SIMULATOR_KEYS = ("outputs", "sigma", "absolute_sigma", "transform", "along")
+SIMULATOR_KEYS = ("outputs", "sigma", "absolute_sigma", "transform", "along", "observable")
 # Options that leave the job file true to what one call is, so that `predict` can rely on the file.
 SAME_ORACLE = {
     *("file", "header", "skip_lines", "sheet", "hidden_rows", "where", "missing", "missing_values", "dates"),
@@ -64,11 +65,12 @@ class Tables:
     limits: dict[str, tuple[float, float]]
     source: Source | None = None
     prior_covariance: Any = None  # as it was given
+    labels: dict[float, str] = field(default_factory=dict)  # see `Signature.labels`
 
     def signature(self, kind: Kind) -> Signature:
         data = self.data
         names = tuple(parameter.name for parameter in self.parameters)
-        return Signature(kind, data.inputs, data.outputs, names, data.trajectory, data.categories)
+        return Signature(kind, data.inputs, data.outputs, names, data.steps, data.categories, self.labels)
 
     def check_kind(self, kind: Kind) -> None:
         """Refuse keys that mean nothing to this kind of oracle."""
@@ -233,12 +235,17 @@ def _oracle(table: dict[str, Any], served: bool) -> tuple[OracleSpec | None, flo
 
 
 def load_hosted(path: str | os.PathLike[str], **options: Any) -> Hosted:
-    """What `lpigd serve` hosts: the job's oracle on local workers. The data file is not read."""
+    """What `lpigd serve` hosts: the job's oracle on local workers. The data file is read only for a long table's labels."""
     tables = parse(read_source(path), options | {"on": "local"})
     numeric = [name for name in (*tables.data.inputs, *tables.data.trajectory) if name not in tables.data.categories]
     for name in tables.limits:
         if name not in numeric:
             others = suggestion(name, numeric, "Those are")
             raise JobError(f"{path}: [serve] limits names {name!r}, which is no numeric input. {others}")
+    if tables.data.observable:
+        if tables.data.file is None:
+            raise JobError(f"{path}: [data] file is missing. With observable, a server takes its labels from there.")
+        rows = read_file(tables.folder / tables.data.file, tables.data, fitting=False)
+        tables = replace(tables, labels=observable_labels(rows, tables.data))
     oracle, parameters = tables.build_oracle()
     return Hosted(tables.name, oracle, parameters, tables.run, tables.timeout, tables.limits)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
@@ -15,6 +16,7 @@ from lpigd_dist.job.header import wanted_by
 from lpigd_dist.job.margins import without_margins
 from lpigd_dist.job.schema import DataTable
 from lpigd_dist.job.summaries import refuse_summaries
+from lpigd_dist.oracles.observables import label_code
 from lpigd_dist.solver.losses import LOSSES
 from lpigd_dist.solver.problem import Parameter, Problem
 
@@ -58,7 +60,7 @@ def without_missing(rows: Rows, data: DataTable, needs_outputs: bool = True) -> 
 
 def _spoiling_gaps(empty: dict[str, Mask], data: DataTable, needs_outputs: bool) -> dict[str, Mask]:
     """For each column, the rows that are of no use because it is empty."""
-    gaps = {name: empty[name] for name in (*data.inputs, *data.trajectory, *filter(None, [data.group]))}
+    gaps = {name: empty[name] for name in (*data.inputs, *data.steps, *filter(None, [data.group]))}
     if needs_outputs and data.outputs and not data.along:
         gaps[data.outputs[0]] = np.all([empty[name] for name in data.outputs], axis=0)
     for output, sigma in zip(data.outputs, _for_each_output(data.sigma, data), strict=False):
@@ -85,10 +87,28 @@ def make_problem(rows: Rows, data: DataTable, parameters: tuple[Parameter, ...])
         transform=_for_each_output(data.transform, data),
         categorical=tuple(index for index, name in enumerate(data.inputs) if name in data.categories),
         group=group,
-        along=rows.array(data.trajectory) if data.along else None,
+        along=_along(rows, data),
+        observable=bool(data.observable),
         row_numbers=rows.block.lines,
         censored=_censored(rows, data),
     )
+
+
+def observable_labels(rows: Rows, data: DataTable) -> dict[float, str]:
+    """The labels of a long table in their order, by their codes."""
+    labels = rows.block.cells[data.observable].drop_nulls().unique().sort().to_list() if data.observable else []
+    coded = {label_code(label): label for label in labels}
+    if lost := set(labels) - set(coded.values()):
+        raise JobError(f"{rows.origin.name}: the label {min(lost)!r} happens to share another's digest. Rename it.")
+    return coded
+
+
+def _along(rows: Rows, data: DataTable) -> Array | None:
+    if not data.observable:
+        return rows.array(data.trajectory) if data.along else None
+    codes = {label: code for code, label in observable_labels(rows, data).items()}
+    coded = rows.block.cells[data.observable].replace_strict(codes, return_dtype=pl.Float64)
+    return np.column_stack([rows.array(data.trajectory), coded.to_numpy()])
 
 
 def _censored(rows: Rows, data: DataTable) -> Array | None:

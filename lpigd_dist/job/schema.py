@@ -161,11 +161,17 @@ class DataTable(Dialect):
     group: Name | None = None
     along: Name | None = None
     signals: OneOrMore[Name] = ()
+    observable: Name | None = None
 
     @property
     def trajectory(self) -> tuple[str, ...]:
-        """The columns of a trajectory's `along` array."""
+        """A trajectory's columns of numbers."""
         return (self.along, *self.signals) if self.along else ()
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """The columns of a call's `along` array."""
+        return (*self.trajectory, self.observable) if self.observable else self.trajectory
 
     @property
     def sigma_columns(self) -> tuple[str, ...]:
@@ -185,20 +191,24 @@ class DataTable(Dialect):
     def columns(self) -> tuple[str, ...]:
         """Every column that the job fits with, once each."""
         group = (self.group,) if self.group else ()
-        return tuple(dict.fromkeys((*self.inputs, *self.trajectory, *self.outputs, *self.sigma_columns, *group)))
+        return tuple(dict.fromkeys((*self.inputs, *self.steps, *self.outputs, *self.sigma_columns, *group)))
 
     @property
     def oracle_columns(self) -> dict[str, Any]:
         """The keys that say how rows become calls. A result keeps them, so that `predict` reads new rows alike."""
-        keys = {"inputs", "outputs", "categories", "dates", "missing_values"}
-        keys |= {"along", "signals", "group"} if self.along else set()
+        keys = {"inputs", "outputs", "categories", "dates", "missing_values", "along", "observable"}
+        keys |= {"signals", "group"} if self.along and not self.observable else set()
         return self.model_dump(mode="json", include=keys, exclude_defaults=True)
 
     @model_validator(mode="after")
     def _columns_fit_together(self) -> Self:
         if self.signals and not self.along:
             raise ValueError("signals belong to trajectories. Set along to the column of time or position")
-        if not self.inputs and not self.along:
+        if self.observable and self.signals:
+            raise ValueError("signals do not go with observable. Give each label its own output column")
+        if self.observable in (*self.numeric_columns, *self.inputs):
+            raise ValueError(f"observable names {self.observable!r}, which has another role too. Name it only there")
+        if not self.inputs and not self.steps:
             raise ValueError("inputs is empty. Name at least one column")
         if twice := _repeated((*self.inputs, *self.trajectory, *self.outputs)):
             raise ValueError(f"{twice!r} is named twice among inputs, outputs, along and signals. Name it once")

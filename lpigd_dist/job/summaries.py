@@ -52,7 +52,7 @@ def refuse_summaries(block: Block, data: DataTable, where: str) -> None:
         return
     rows, labels = _labelled_rows(block)
     measured = [columns[name] for name in data.outputs if name in columns] or list(columns.values())
-    if 0 < len(rows) < len(block.lines) and (found := _labelled(rows, labels, measured, data)):
+    if 0 < len(rows) < len(block.lines) and (found := _labelled(rows, labels, measured, _declared(block, data))):
         reason = f": {shown(labels[found[0]])} marks a summary of other rows, not a measurement"
         _refuse(where, block.lines[rows[found]].tolist(), reason, data, "change its label")
     if len(columns) > 1 and len(block.lines) > FEWEST_ROWS:
@@ -71,10 +71,15 @@ def _refuse(where: str, lines: list[int], reason: str, data: DataTable, otherwis
     raise JobError(f"{where}, line {lines[0]}{reason}. Leave it out with {how} in [data]; if it is one, {otherwise}.")
 
 
-def _labelled(rows: Indices, labels: list[str], measured: list[Array], data: DataTable) -> list[int]:
+def _declared(block: Block, data: DataTable) -> set[str]:
+    """The labels that mean something to the oracle."""
+    observed = block.cells[data.observable].drop_nulls().unique() if data.observable else ()
+    return {label.casefold() for each in (*data.categories.values(), observed) for label in each}
+
+
+def _labelled(rows: Indices, labels: list[str], measured: list[Array], declared: set[str]) -> list[int]:
     """Which of the labelled rows are summaries. Only a total is one by its name alone: SD is also a state."""
     count = len(measured[0])
-    declared = {label.casefold() for each in data.categories.values() for label in each}
     words = [label.rstrip(":. ").casefold() for label in labels]
     at_end = (rows == np.arange(len(rows))) | (rows == count - len(rows) + np.arange(len(rows)))
     inside = {word for word, outer in zip(words, at_end, strict=True) if not outer}

@@ -23,7 +23,7 @@ _BAD_JACOBIAN = "The oracle's Jacobian is not finite, or is missing although oth
 
 def answer_each(call: Call, signature: Signature, calls: Calls) -> Replies:
     """Make the calls one at a time, each on its own copies of the arrays."""
-    sheet = _Sheet(signature, calls)
+    sheet = _Sheet(signature, calls.offsets)
     offsets = calls.offsets.tolist()
     deadline = time.monotonic() + BATCH_SECONDS
     for i, (x, index) in enumerate(zip(calls.x, calls.theta_index.tolist(), strict=True)):
@@ -44,7 +44,7 @@ def answer_each(call: Call, signature: Signature, calls: Calls) -> Replies:
 
 def answer_blocks(call: Call, signature: Signature, calls: Calls) -> Replies:
     """Make the calls that share a theta together, as one (k, d) block of x."""
-    sheet = _Sheet(signature, calls)
+    sheet = _Sheet(signature, calls.offsets)
     for index, theta in enumerate(calls.thetas):
         block = np.flatnonzero(calls.theta_index == index)
         try:
@@ -55,13 +55,20 @@ def answer_blocks(call: Call, signature: Signature, calls: Calls) -> Replies:
     return sheet.replies()
 
 
+def read_result(result: object, signature: Signature, steps: int | None) -> Replies:
+    """One result as a line, or as the lines of a trajectory of so many steps. Its values need not be finite."""
+    sheet = _Sheet(signature, np.array([0, steps or 1]))
+    sheet.write(slice(None), () if steps is None else (steps,), result)
+    return Replies(sheet.values, sheet.jacobians)
+
+
 class _Sheet:
     """The replies to one batch, as they are filled in."""
 
-    def __init__(self, signature: Signature, calls: Calls) -> None:
+    def __init__(self, signature: Signature, offsets: Indices) -> None:
         self.signature = signature
         self.width = signature.width
-        self.offsets = calls.offsets
+        self.offsets = offsets
         self.values = np.zeros((self.offsets[-1], self.width))
         self.jacobians: Array | None = None
         self.failures: dict[int, Failure] = {}

@@ -11,15 +11,18 @@ import stat
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
 from lpigd_dist.oracles.answers import answer_each, not_finite
 from lpigd_dist.oracles.bundle import Bundle
+from lpigd_dist.oracles.observables import observing
 from lpigd_dist.oracles.output_file import OutputFile
 from lpigd_dist.oracles.printouts import Reader, read_outputs
 from lpigd_dist.oracles.protocol import SECRETS, CallFailed, Evaluate, Signature
@@ -66,7 +69,8 @@ class CommandOracle:
         runner = _Runner(self, folder)
         sweep(runner.scratch)
         try:
-            yield functools.partial(answer_each, runner.call, self.signature)
+            call = observing(runner.call, self.signature) if self.signature.labels else runner.call
+            yield functools.partial(answer_each, call, self.signature)
         finally:
             sweep(runner.scratch)
 
@@ -117,14 +121,15 @@ class _Runner:
             self.oracle.bundle.verify(self.shipped)
             self.stamps = stamps
 
-    def call(self, x: Array, theta: Array, along: Array | None) -> Array:
-        signature = self.oracle.signature
+    def call(self, x: Array, theta: Array, along: Array | None, labels: Sequence[str] = ()) -> object:
+        """The outputs, or for a long table those of each of these labels."""
+        signature = self.oracle.signature.of_one_label
         values = with_summaries(signature.by_name(x, theta, along), signature)
         try:
             self._verify()
             with call_folder(self.scratch, self.oracle.timeout) as folder:
                 self._prepare(folder, values)
-                return self._outputs(folder, self._run(folder, values), along)
+                return self._outputs(folder, self._run(folder, values), along, labels)
         except (OSError, JobError) as error:
             raise CallFailed("error", f"The command could not be run: {error}") from None
 
@@ -175,24 +180,30 @@ class _Runner:
                 return f" {script.name} has Windows line ends (CRLF). Save it with Unix ones (LF), as dos2unix does."
         return ""
 
-    def _outputs(self, folder: Path, status: int, along: Array | None) -> Array:
-        oracle = self.oracle
+    def _outputs(self, folder: Path, status: int, along: Array | None, labels: Sequence[str]) -> object:
+        oracle, names, readers = self.oracle, self.oracle.signature.outputs, self.oracle.readers
+        if labels:
+            observable = oracle.signature.along[-1]
+            readers = {
+                f"{name} of {label!r}": readers[name].for_label(observable, label) for label in labels for name in names
+            }
+            names = tuple(readers)
         if status in oracle.retry_exit_codes:
             raise CallFailed("busy", f"The command exited with status {status}: wait and retry.{_ending(folder)}")
         file_of = functools.partial(_file, folder)
         try:
-            self._judge(folder, status)
+            self._judge(folder, status, readers)
             times = None if along is None else along[:, 0]
-            outputs = read_outputs(oracle.signature.outputs, oracle.readers, file_of, times)
-            if fault := not_finite(outputs, oracle.signature):
+            outputs = read_outputs(names, readers, file_of, times)
+            if not labels and (fault := not_finite(outputs, oracle.signature)):
                 raise CallFailed("invalid", fault)
         except CallFailed as error:
             message = f"{error}{self._line_ends(folder)}{_ending(folder)}\nIts folder is kept: {keep(folder)}"
             raise CallFailed(error.kind, message) from None
         sys.stderr.write(file_of(STDERR).ending(LOGGED_BYTES))  # the solver's warnings belong in the oracle's log
-        return outputs
+        return dict(zip(labels, np.split(outputs, len(labels), axis=-1), strict=True)) if labels else outputs
 
-    def _judge(self, folder: Path, status: int) -> None:
+    def _judge(self, folder: Path, status: int, readers: Mapping[str, Reader]) -> None:
         name = Path(self.program).name
         if status < 0:
             raise CallFailed("error", f"{name} was ended by signal {-status} ({signal.strsignal(-status)}).")
@@ -200,7 +211,7 @@ class _Runner:
             raise CallFailed("error", f"{name} exited with status {status}.")
         if self.oracle.fail_pattern is None:
             return
-        written = [each.file for each in self.oracle.readers.values() if each.file and (folder / each.file).is_file()]
+        written = [each.file for each in readers.values() if each.file and (folder / each.file).is_file()]
         for file in dict.fromkeys([None, STDERR, *written]):
             if match := next(_file(folder, file).matches(self.oracle.fail_pattern), None):
                 raise CallFailed("error", f"{name} wrote {match[0][:200]!r}, which `fail_pattern` marks as a failure.")

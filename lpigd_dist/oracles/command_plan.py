@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from lpigd_dist.errors import JobError
 from lpigd_dist.oracles.bundle import Bundle, absolute, file_digest, fingerprint_of, listed_files
@@ -23,7 +23,8 @@ _DEFINING = {"command", "env", "read", "fail_pattern"}
 def command_oracle(spec: OracleSpec, signature: Signature, folder: Path) -> CommandOracle:
     assert spec.command
     readers = _readers(spec, signature)
-    made = {*spec.templates, *(reader.file for reader in readers.values() if reader.file)}
+    whole, signature = signature, signature.of_one_label
+    made = {*spec.templates, *_read_files(readers, whole)}
     program = _program(spec.command[0], folder, spec)
     named = {word: path for word in spec.command[1:] if (path := _named_file(word, folder, made))}
     own = [*([program] if isinstance(program, Path) else []), *named.values()]
@@ -44,7 +45,7 @@ def command_oracle(spec: OracleSpec, signature: Signature, folder: Path) -> Comm
     blocks += [block for template in templates.values() for block in template]
     parts = spec.model_dump(include=_DEFINING), texts, bundle.contents(folder), _installed_digest(program, spec)
     return CommandOracle(
-        signature=signature,
+        signature=whole,
         program=program,
         arguments=arguments,
         env=env,
@@ -60,7 +61,7 @@ def command_oracle(spec: OracleSpec, signature: Signature, folder: Path) -> Comm
         folder=folder,
         bundle=bundle,
         formats=parameter_formats(blocks, signature),
-        digest=fingerprint_of(signature, spec.version, *parts),
+        digest=fingerprint_of(whole, spec.version, *parts),
     )
 
 
@@ -68,9 +69,28 @@ def _readers(spec: OracleSpec, signature: Signature) -> dict[str, Reader]:
     for name, entry in spec.read.items():
         if name not in signature.outputs:
             raise JobError(f"[oracle] read: {name!r} is not an output. The outputs are {', '.join(signature.outputs)}.")
-        if entry.along is not None and not signature.along:
+        if entry.along is not None and not signature.of_one_label.along:
             raise JobError(f"[oracle] read: {name} has `along`, which is for trajectories. Set [data] along too.")
-    return {name: Reader(**entry.model_dump()) for name, entry in spec.read.items()}
+    readers = {name: Reader(**entry.model_dump()) for name, entry in spec.read.items()}
+    for name in signature.outputs if signature.labels else ():
+        reader, observable = readers.get(name, Reader()), signature.along[-1]
+        if reader.for_label(observable, "") == reader:
+            raise JobError(
+                f"[oracle] read: {name} would be the same for every label of {observable!r}. "
+                f"Write {{{{{observable}}}}} in its column, pattern or file."
+            )
+    return readers
+
+
+def _read_files(readers: dict[str, Reader], signature: Signature) -> set[str]:
+    """The files that hold the outputs. Labels come from the data, and must not lead out of the call's folder."""
+    files = {reader.file for reader in readers.values()}
+    for label in signature.labels.values():
+        for file in (reader.for_label(signature.along[-1], label).file for reader in readers.values()):
+            if file and (PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts or "\0" in file):
+                raise JobError(f"[oracle] read: the label {label!r} gives {file!r}, no file in the call's folder.")
+            files.add(file)
+    return set(filter(None, files))
 
 
 def _program(word: str, folder: Path, spec: OracleSpec) -> Path | str:

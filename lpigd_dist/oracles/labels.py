@@ -29,6 +29,11 @@ def jacobian_by_label(result: Any, outputs: Sequence[str], parameters: Sequence[
     return by_label(result, parameters)
 
 
+def named_parts(result: Any) -> list[tuple[Any, Any]]:
+    """The labels of a result's first labelled axis, each with its part."""
+    return [(label, part(i)) for labels, part in _labels(result)[:1] for i, label in enumerate(labels)]
+
+
 def _parts(result: Any, names: Sequence[str]) -> list[Any] | None:
     """The part that has each name, or None if the result goes by position."""
     for labels, part in _labels(result):

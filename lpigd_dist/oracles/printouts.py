@@ -3,7 +3,8 @@
 import re
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,16 @@ class Reader:
     pattern: str | None = None
     column: int | str | None = None  # from 1, or a name in the header
     along: int | str | None = None  # the column that holds the solver's own times
+
+    def for_label(self, observable: str, label: str) -> "Reader":
+        """With the label in place of `{{observable}}`. In a pattern it stands for its own text."""
+        field = re.compile(r"\{\{\s*" + re.escape(observable) + r"\s*\}\}")
+
+        def filled(text: Any, value: str = label) -> Any:
+            return field.sub(lambda _: value, text) if isinstance(text, str) else text
+
+        file, pattern = filled(self.file), filled(self.pattern, re.escape(label))
+        return replace(self, file=file, pattern=pattern, column=filled(self.column), along=filled(self.along))
 
 
 def read_outputs(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -31,8 +31,15 @@ class Signature:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]  # empty for a gradient oracle
     parameters: tuple[str, ...]
-    along: tuple[str, ...] = ()  # trajectories: the `along` column, then the signals
+    along: tuple[str, ...] = ()  # trajectories: the `along` column, then the signals or the `observable` column
     categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # A long table's labels by their codes. They change no call's meaning, so they are no part of a fingerprint.
+    labels: Mapping[float, str] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def of_one_label(self) -> "Signature":
+        """The call as the simulator itself sees it, which is without the `observable` column."""
+        return replace(self, along=self.along[:-1], labels={}) if self.labels else self
 
     @property
     def width(self) -> int:

@@ -22,6 +22,7 @@ from lpigd_dist.oracles.bundle import Bundle, absolute, fingerprint_of
 from lpigd_dist.oracles.closures import digest_of, innermost, pack
 from lpigd_dist.oracles.file_watch import FileWatch
 from lpigd_dist.oracles.imports import Imports
+from lpigd_dist.oracles.observables import observing
 from lpigd_dist.oracles.protocol import CallFailed, Evaluate, Signature
 from lpigd_dist.oracles.unlisted import WatchedReplies
 
@@ -89,7 +90,8 @@ class PythonOracle:
             watch = stack.enter_context(contextlib.closing(self._watch(home, folder)))
             with inside(), watch.watching():
                 function, release = self._set_up(folder)
-            call = watch.guarded(functools.partial(_call, function))
+            own = functools.partial(_call, function)
+            call = watch.guarded(observing(own, self.signature) if self.signature.labels else own)
             answer = answer_blocks if self.vectorized else answer_each
 
             def evaluate(calls: Calls) -> Replies:
@@ -261,7 +263,8 @@ def _look_up(module: ModuleType, name: str) -> Any:
         raise JobError(f"[oracle]: {module.__file__} has no {name!r}. It defines {defined}.") from None
 
 
-def _call(function: Function, x: Array, theta: Array, along: Array | None) -> object:
+def _call(function: Function, x: Array, theta: Array, along: Array | None, labels: Sequence[str] = ()) -> object:
+    """The function returns every label that it has, so it is not told which are wanted."""
     try:
         return function(x, theta) if along is None else function(x, theta, along)
     except (Exception, SystemExit) as error:

@@ -18,6 +18,9 @@ __all__ = ["OracleSpec", "build_oracle"]
 
 def build_oracle(spec: OracleSpec, signature: Signature, folder: Path) -> Oracle:
     """The oracle of a job in `folder`. It raises JobError, and makes no call."""
+    if signature.labels and (spec.key not in ("simulate", "command") or spec.vectorized):
+        key = "vectorized" if spec.vectorized else spec.key
+        raise JobError(f"[data] observable does not go with [oracle] {key}. Give each label its own output column.")
     if spec.key not in ("simulate", "gradient"):
         names = [*signature.inputs, *signature.parameters, *signature.along]
         if twice := [name for name in names if names.count(name) > 1]:

@@ -26,9 +26,9 @@ def write_fitted(path: Path, problem: Problem, fitted: Array, signature: Signatu
     """Write Parquet or CSV, as the suffix says. `signature` names the categories and the `along` column."""
     as_csv = path.suffix != ".parquet"
     text = _as_text if as_csv else str
-    labels = signature.categories
+    labels = column_labels(signature)
     table: dict[str, pl.Series] = {}
-    for name, values in _columns(problem, fitted, signature.along):
+    for name, values in _columns(problem, fitted, signature):
         series = pl.Series(values, nan_to_null=True)
         header = text(name)
         if name in labels and header not in table:
@@ -53,11 +53,27 @@ def measurements(problem: Problem) -> Array:
     return problem.y if problem.censored is None else np.where(problem.censored == 0, problem.y, np.nan)
 
 
-def _columns(problem: Problem, fitted: Array, along: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:
-    assert problem.y is not None
-    yield from zip(problem.inputs, problem.x.T, strict=True)
+def column_labels(signature: Signature) -> dict[str, tuple[str, ...]]:
+    """For each column that holds indices, the labels that they stand for."""
+    observed = {signature.along[-1]: tuple(signature.labels.values())} if signature.labels else {}
+    return {**signature.categories, **observed}
+
+
+def call_columns(problem: Problem, signature: Signature) -> list[tuple[str, Array]]:
+    """The inputs, and then a trajectory's columns. A label is its index."""
+    columns = list(zip(problem.inputs, problem.x.T, strict=True))
     if problem.along is not None:
-        yield from zip(along, problem.along.T, strict=True)
+        columns += zip(signature.along, problem.along.T, strict=True)
+    if signature.labels:
+        name, codes = columns.pop()
+        indices = pl.Series(codes).replace_strict(list(signature.labels), range(len(signature.labels)))
+        columns.append((name, indices.to_numpy().astype(float)))
+    return columns
+
+
+def _columns(problem: Problem, fitted: Array, signature: Signature) -> Iterator[tuple[str, np.ndarray]]:
+    assert problem.y is not None
+    yield from call_columns(problem, signature)
     measured = measurements(problem)
     for index, name in enumerate(problem.outputs):
         yield name, problem.y[:, index]

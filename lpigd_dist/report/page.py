@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lpigd_dist.calls import Array
 from lpigd_dist.job.job import Job
 from lpigd_dist.report import plots
-from lpigd_dist.report.fitted import measurements
+from lpigd_dist.report.fitted import call_columns, column_labels, measurements
 from lpigd_dist.report.plots import COLUMNS, LINES, Axis, Mark, Plot, Scale
 from lpigd_dist.report.result import Result, Step
 from lpigd_dist.report.standing import Standing
@@ -148,13 +148,11 @@ class _Rows:
 
     def __init__(self, job: Job, fitted: Array | None) -> None:
         problem, signature = job.problem, job.oracle.signature
-        self._inputs = [
-            _Column(name, values, signature.categories.get(name, ()))
-            for name, values in zip(problem.inputs, problem.x.T, strict=True)
-        ]
+        labels = column_labels(signature)
+        columns = [_Column(name, values, labels.get(name, ())) for name, values in call_columns(problem, signature)]
+        self._inputs = columns[: len(problem.inputs)]
         self._order = _Column("row", np.arange(1.0, len(problem.x) + 1), log=False)
-        along = [] if problem.along is None else list(map(_Column, signature.along, problem.along.T))
-        self.abscissae = [*self._inputs, *along, self._order]
+        self.abscissae = [*columns, self._order]
         self.outputs: list[tuple[str, Array, Array]] = []
         if problem.y is not None and fitted is not None:
             self.outputs = list(zip(problem.outputs, measurements(problem).T, fitted.T, strict=True))

@@ -59,6 +59,11 @@ class Problem:
     censored: Array | None = None  # (n, q); -1 where the value lies below y, 1 where it lies above, else 0
     prior_covariance: Array | None = None  # (p, p), on the searched scale; zero for a parameter that it does not name
     groupings: tuple[Grouping, ...] = ()
+    observable: bool = False  # The last column of `along` is a label's code, and `group` splits no trajectory.
+
+    @property
+    def has_signals(self) -> bool:
+        return self.along is not None and self.along.shape[1] > 1 and not self.observable
 
 
 @dataclass(frozen=True)

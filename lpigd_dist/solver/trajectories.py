@@ -15,7 +15,8 @@ SAME = 1e-6  # Two runs agree if they differ by no more than this share of an ou
 def own_sites(problem: Problem, seed: int) -> Sites:
     if problem.along is None:
         return merge_rows(problem.x, problem.categorical, seed)
-    return merge_trajectories(problem.x, problem.categorical, problem.along, problem.group, seed)
+    group = None if problem.observable else problem.group
+    return merge_trajectories(problem.x, problem.categorical, problem.along, group, seed)
 
 
 def shared_sites(evaluations: Evaluations, seed: int) -> Asking[Sites]:
@@ -24,7 +25,7 @@ def shared_sites(evaluations: Evaluations, seed: int) -> Asking[Sites]:
     A model that starts from its first step, or steps from one to the next, forbids that. So test it.
     """
     problem, own, z = evaluations.problem, evaluations.sites, evaluations.space.start
-    if problem.along is None or own.along is None or problem.along.shape[1] > 1 or len(own) <= TUNING.few_sites:
+    if problem.along is None or own.along is None or problem.has_signals or len(own) <= TUNING.few_sites:
         return own
     common = on_common_steps(problem.x, problem.categorical, problem.along, seed)
     if len(own.along) * TUNING.few_sites < len(own) or len(own.along) == len(common.along or ()):

@@ -85,7 +85,8 @@ def merge_trajectories(x: Array, categorical: tuple[int, ...], along: Array, gro
 def on_common_steps(x: Array, categorical: tuple[int, ...], along: Array, seed: int) -> Sites:
     """Sites for trajectories without signals, each run over every step that any row has."""
     merged = merge_rows(x, categorical, seed)
-    steps, slot = np.unique(along[:, 0], return_inverse=True)
+    slot = _codes(np.column_stack([np.unique(column, return_inverse=True)[1] for column in along.T]))
+    steps = along[np.unique(slot, return_index=True)[1]]
     row_line = merged.row_line * len(steps) + slot[merged.rows]
     order = np.argsort(row_line, kind="stable")
     return Sites(
@@ -95,7 +96,7 @@ def on_common_steps(x: Array, categorical: tuple[int, ...], along: Array, seed: 
         merged.line_start * len(steps),
         merged.rows[order],
         row_line[order],
-        (steps[:, None],) * (merged.family.max() + 1),
+        (steps,) * (merged.family.max() + 1),
     )
 
 
