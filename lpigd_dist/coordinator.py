@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from threadpoolctl import threadpool_limits
 
 from lpigd_dist.backends import open_backend
-from lpigd_dist.calls import Array, Calls, Replies, drive
+from lpigd_dist.calls import Calls, Replies, drive
 from lpigd_dist.errors import LpigdError, OracleError, WorkerError
 from lpigd_dist.files import LOG_FILE
 from lpigd_dist.interruption import Interruption
@@ -26,11 +26,11 @@ from lpigd_dist.report.progress import Progress, open_progress
 from lpigd_dist.report.result import Callback, Result
 from lpigd_dist.report.standing import Standing
 from lpigd_dist.rounds import UNCHECKED, Rounds, Watcher
-from lpigd_dist.solver.problem import Iteration, Problem, Solution
+from lpigd_dist.solver.problem import Iteration, Solution
 from lpigd_dist.workers.scheduler import BudgetSpent, Load, Scheduler, Span
 
 if TYPE_CHECKING:
-    from lpigd_dist.solver.driver import Solver
+    from lpigd_dist.failed_rows.solver import RowDroppingSolver as Solver
 
 
 def run_job(
@@ -134,7 +134,7 @@ class _Fit(Watcher):
         unreached = self._record.unreached_theta()
         if unreached is None and self._solver:
             return self._solver.solution()
-        return _solver_class()(_started_at(self._job.problem, unreached), self._job.method).solution()
+        return _solver_class()(self._job.problem.started_at(unreached), self._job.method).solution()
 
     def _go_on(self, how: str) -> str:
         if self._folder is None:
@@ -146,7 +146,7 @@ class _Fit(Watcher):
         rounds.resume()
         self._begin_folder()
         while True:
-            problem = _started_at(self._job.problem, self._record.rewind())
+            problem = self._job.problem.started_at(self._record.rewind())
             method = replace(self._job.method, tolerance=self._tolerance)
             self._solver = _solver_class()(
                 problem,
@@ -267,13 +267,6 @@ class _Fit(Watcher):
 
 def _solver_class() -> type["Solver"]:
     """It comes with SciPy, whose import takes as long as a worker's start."""
-    from lpigd_dist.solver.driver import Solver
+    from lpigd_dist.failed_rows.solver import RowDroppingSolver as Solver
 
     return Solver
-
-
-def _started_at(problem: Problem, theta: Array | None) -> Problem:
-    if theta is None:
-        return problem
-    starts = zip(problem.parameters, theta.tolist(), strict=True)
-    return replace(problem, parameters=tuple(replace(parameter, start=start) for parameter, start in starts))

@@ -40,7 +40,7 @@ SIMULATOR_KEYS = ("outputs", "sigma", "absolute_sigma", "transform", "along", "o
 # Options that leave the job file true to what one call is, so that `predict` can rely on the file.
 SAME_ORACLE = {
     *("file", "header", "skip_lines", "sheet", "hidden_rows", "where", "missing", "missing_values", "dates"),
-    *("sigma", "absolute_sigma", "transform", "timeout"),
+    *("sigma", "absolute_sigma", "transform", "timeout", "failed_rows"),
 }
 LONGEST_JOB = 10_000_000  # characters; a list of 100,000 categories takes a fifth of it
 DEEPEST = 100  # levels of tables and lists
@@ -235,7 +235,7 @@ def _oracle(table: dict[str, Any], served: bool) -> tuple[OracleSpec | None, flo
 
 
 def load_hosted(path: str | os.PathLike[str], **options: Any) -> Hosted:
-    """What `lpigd serve` hosts: the job's oracle on local workers. The data file is read only for a long table's labels."""
+    """What `lpigd serve` hosts: the job's oracle on local workers. Only a long table's file is read, for its labels."""
     tables = parse(read_source(path), options | {"on": "local"})
     numeric = [name for name in (*tables.data.inputs, *tables.data.trajectory) if name not in tables.data.categories]
     for name in tables.limits:

@@ -89,6 +89,7 @@ def make_problem(rows: Rows, data: DataTable, parameters: tuple[Parameter, ...])
         group=group,
         along=_along(rows, data),
         observable=bool(data.observable),
+        drops_failed_rows=data.failed_rows == "drop",
         row_numbers=rows.block.lines,
         censored=_censored(rows, data),
     )

@@ -154,6 +154,7 @@ class DataTable(Dialect):
     absolute_sigma: bool = False
     transform: OneOrMore[Literal["none", "log", "sqrt"]] = ()
     missing: Literal["error", "drop"] = "error"
+    failed_rows: Literal["error", "drop"] = "error"
     missing_values: OneOrMore[Annotated[Any, AfterValidator(_code)]] | None = None
     where: Annotated[str, AfterValidator(_condition)] | None = None
     dates: dict[Name, Annotated[DateTable, BeforeValidator(_unit_alone)]] = {}

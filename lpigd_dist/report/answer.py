@@ -31,6 +31,7 @@ class Answer:
     seconds: float
     columns: dict[str, Any] = field(default_factory=dict)  # the [data] keys that turn rows into calls
     fixed: list[str] = field(default_factory=list)
+    failed_rows: list[int] = field(default_factory=list)  # those that were dropped, as messages count them
     # [low, high] at 95%, with None for an open side. A parameter without an interval, as a fixed one, has None.
     intervals: dict[str, list[float | None] | None] = field(default_factory=dict)
     log_likelihood: float | None = None

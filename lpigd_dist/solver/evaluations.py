@@ -27,6 +27,7 @@ class CallFailed(OracleError):
 
     site: int
     z: Array
+    theta: Array
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,9 @@ class Evaluations:
             calls = Calls(self.sites.x[ids], thetas, index, along, needs_all=True, reason=self.reason)
             if failures := self._store(calls, (yield calls), ids, points):
                 call = min(failures, key=lambda call: (failures[call].kind == "skipped", call))
-                error = CallFailed(self._describe(ids[call], calls, call, failures[call]))
-                error.site, error.z = ids[call], points[index[call]]
+                theta = thetas[index[call]]
+                error = CallFailed(describe_failure(self.problem, self.sites, ids[call], theta, failures[call]))
+                error.site, error.z, error.theta = ids[call], points[index[call]], theta
                 raise error
 
     def succeeds(self, needs: Sequence[Need]) -> Asking[bool]:
@@ -117,7 +119,7 @@ class Evaluations:
     ) -> dict[int, Failure]:
         """Keep the calls that succeeded, and return the failures of the others."""
         owner = np.repeat(np.arange(len(calls)), np.diff(calls.offsets))
-        failures = self._refusals(replies.values, owner) | dict(replies.failures)
+        failures = failures_in(self.problem, self.reading, calls, replies)
         good = ids >= 0
         good[list(failures)] = False
         order = np.flatnonzero(good[owner])
@@ -140,26 +142,25 @@ class Evaluations:
         self.rounding = self.rounding if failures else self.rounding.after(replies.values)
         return failures
 
-    def _refusals(self, values: Array, owner: Indices) -> dict[int, Failure]:
-        refused, failures = ~(np.abs(values) < LARGEST) | self.reading.refuses(values), {}
-        for line in np.flatnonzero(refused.any(axis=1)):
-            column = refused[line].argmax()
-            name, value = (
-                self.problem.outputs[column] if self.problem.outputs else f"number {column}",
-                values[line, column],
-            )
-            why = (
-                "the loss or the transform cannot take" if abs(value) < LARGEST else f"is not below {LARGEST:g} in size"
-            )
-            failures[int(owner[line])] = Failure("invalid", f"It returned {value} for {name}, which {why}.")
-        return failures
 
-    def _describe(self, site: int, calls: Calls, call: int, failure: Failure) -> str:
-        rows, numbers = self.sites.rows[self.sites.row_span(site, site + 1)], self.problem.row_numbers
-        place = f"row {rows.min() if numbers is None else numbers[rows.min()]}" if len(rows) else "a node of the grid"
-        x = _listed(self.problem.inputs, calls.x[call])
-        theta = _listed([entry.name for entry in self.problem.parameters], calls.thetas[calls.theta_index[call]])
-        return f"The oracle failed at {place}.\n  x: {x}\n  theta: {theta}\n{failure.message}"
+def failures_in(problem: Problem, reading: Reading, calls: Calls, replies: Replies) -> dict[int, Failure]:
+    """By their positions, the calls that failed or gave a value that the fit cannot take."""
+    values, offsets = replies.values, calls.offsets
+    refused, failures = ~(np.abs(values) < LARGEST) | reading.refuses(values), {}
+    for line in np.flatnonzero(refused.any(axis=1)):
+        column = refused[line].argmax()
+        name, value = problem.outputs[column] if problem.outputs else f"number {column}", values[line, column]
+        why = "the loss or the transform cannot take" if abs(value) < LARGEST else f"is not below {LARGEST:g} in size"
+        call = int(np.searchsorted(offsets, line, "right")) - 1
+        failures[call] = Failure("invalid", f"It returned {value} for {name}, which {why}.")
+    return failures | dict(replies.failures)
+
+
+def describe_failure(problem: Problem, sites: Sites, site: int, theta: Array, failure: Failure) -> str:
+    rows, numbers = sites.rows[sites.row_span(site, site + 1)], problem.row_numbers
+    place = f"row {rows.min() if numbers is None else numbers[rows.min()]}" if len(rows) else "a node of the grid"
+    x, values = _listed(problem.inputs, sites.x[site]), _listed([entry.name for entry in problem.parameters], theta)
+    return f"The oracle failed at {place}.\n  x: {x}\n  theta: {values}\n{failure.message}"
 
 
 def _listed(names: Sequence[str], values: Array) -> str:

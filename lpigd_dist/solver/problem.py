@@ -1,12 +1,12 @@
 """What the solver is given, already validated, and what it gives back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
-from lpigd_dist.calls import Array, Indices
+from lpigd_dist.calls import Array, Indices, Mask
 
 MOST_COVARIED = 200  # A gradient oracle with more parameters gets no p × p matrix, and so no covariance.
 
@@ -60,10 +60,27 @@ class Problem:
     prior_covariance: Array | None = None  # (p, p), on the searched scale; zero for a parameter that it does not name
     groupings: tuple[Grouping, ...] = ()
     observable: bool = False  # The last column of `along` is a label's code, and `group` splits no trajectory.
+    drops_failed_rows: bool = False  # This is `failed_rows = "drop"`.
 
     @property
     def has_signals(self) -> bool:
         return self.along is not None and self.along.shape[1] > 1 and not self.observable
+
+    def with_rows(self, kept: Mask) -> "Problem":
+        """Every field that has a line for each row must be named here."""
+        names = ("x", "y", "sigma", "group", "along", "row_numbers", "censored")
+        arrays = {name: array for name in names if (array := getattr(self, name)) is not None}
+        taken: dict[str, Any] = {name: array[kept] for name, array in arrays.items() if len(array) == len(kept)}
+        if self.group is not None:
+            taken["group"] = np.unique(taken["group"], return_inverse=True)[1]
+        taken.setdefault("row_numbers", np.flatnonzero(kept))
+        return replace(self, **taken)
+
+    def started_at(self, theta: Array | None) -> "Problem":
+        if theta is None:
+            return self
+        starts = zip(self.parameters, theta.tolist(), strict=True)
+        return replace(self, parameters=tuple(replace(parameter, start=start) for parameter, start in starts))
 
 
 @dataclass(frozen=True)
@@ -131,3 +148,4 @@ class Solution:
     intervals: Array | None = None  # (p, 2), at 95%; an open side is infinite, and a fixed parameter has NaN
     log_likelihood: float | None = None
     per: tuple[GroupValues, ...] = ()  # `theta` then has the typical values
+    failed_rows: tuple[int, ...] = ()  # These were dropped, and are counted as in `Problem.row_numbers`.

@@ -102,7 +102,8 @@ wells, times = {"near": 1, "Wx3": 9, "total": 2, "W.3": 3}, range(1, 7)
 heads = {well: [size * math.exp(-spread * far / time) for time in times] for well, far in wells.items()}
 for well, column in heads.items():
     open(well + ".txt", "w").writelines(f"{time} {value}\\n" for time, value in zip(times, column))
-open("all.csv", "w").writelines(",".join(map(str, line)) + "\\n" for line in [["t", *heads], *zip(times, *heads.values())])
+lines = [["t", *heads], *zip(times, *heads.values())]
+open("all.csv", "w").writelines(",".join(map(str, line)) + "\\n" for line in lines)
 print(*(f"{well} ends at {heads[well][-1]}" for well in reversed(heads)), sep="\\n")
 """
 

@@ -9,9 +9,9 @@ from lpigd_dist.files import replacing
 from lpigd_dist.report.result import Result
 
 FIELDS = (
-    "format status message parameters stderr covariance at_bound stderr_robust unidentified rmse warnings "
-    "loss error_estimate rows nodes rounds oracle_calls replayed_calls failed_calls seconds columns fixed intervals "
-    "log_likelihood log_likelihood_error aic bic error_model"
+    "format status message parameters stderr covariance at_bound stderr_robust unidentified rmse warnings loss "
+    "error_estimate rows nodes rounds oracle_calls replayed_calls failed_calls seconds columns fixed failed_rows "
+    "intervals log_likelihood log_likelihood_error aic bic error_model"
 )
 
 
