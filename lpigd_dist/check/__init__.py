@@ -14,6 +14,8 @@ from lpigd_dist.job.job import Job
 from lpigd_dist.job.validation import listing
 from lpigd_dist.journal.record import Record
 from lpigd_dist.rounds import Rounds, Watcher
+from lpigd_dist.solver.optimize import OPTIMIZERS
+from lpigd_dist.solver.problem import Method
 from lpigd_dist.solver.trajectories import own_sites, shared_sites
 from lpigd_dist.text import counted, duration, printable
 from lpigd_dist.workers.scheduler import Scheduler, Span
@@ -154,7 +156,7 @@ def _about_oracle(found: Findings, relative_noise: dict[str, float], failed_call
 
 def _about_cost(job: Job, cost: Forecast, stopwatch: _Stopwatch) -> list[str]:
     warnings = [f"Interpolation will save nothing: {cost.no_saving}."] if cost.no_saving else []
-    if job.method.nodes == "grid" or job.method.optimizer not in ("auto", "gauss-newton"):
+    if job.method.nodes == "grid" or not _has_default_optimizer(job):
         warnings.append("The forecast is for the default nodes and optimizer; this job's may need far more calls.")
     if job.method.max_calls is not None and job.method.max_calls < cost.calls[0]:
         warnings.append(
@@ -163,6 +165,11 @@ def _about_cost(job: Job, cost: Forecast, stopwatch: _Stopwatch) -> list[str]:
     if job.timeout is not None and job.timeout < 2 * max(stopwatch.seconds):
         warnings.append(f"timeout = {job.timeout:g} is close to a call's {_time(max(stopwatch.seconds))}. Raise it.")
     return warnings
+
+
+def _has_default_optimizer(job: Job) -> bool:
+    chosen, default = (OPTIMIZERS[each.optimizer](job.problem, each) for each in (job.method, Method()))
+    return type(chosen) is type(default)
 
 
 def _time(seconds: float) -> str:

@@ -37,7 +37,7 @@ def fit(
     nodes: Annotated[str | None, typer.Option(metavar="KIND", help="adaptive, grid or all.")] = None,
     optimizer: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="auto, gauss-newton, lbfgs, nesterov, gd, sgd, minibatch or svrg."),
+        typer.Option(metavar="NAME", help="By default auto. An unknown name lists them all."),
     ] = None,
     starts: Annotated[int | None, typer.Option(metavar="N", help="Search from N starts, against local minima.")] = None,
     ca: Ca = None,

@@ -13,12 +13,13 @@ from pydantic import BaseModel
 from lpigd_dist.errors import JobError
 from lpigd_dist.job.job import Hosted, Source
 from lpigd_dist.job.rows import observable_labels, read_file
-from lpigd_dist.job.schema import DataTable, MethodTable, RunTable, ServeTable, read_parameters
+from lpigd_dist.job.schema import OPTIMIZER_KEYS, DataTable, MethodTable, RunTable, ServeTable, read_parameters
 from lpigd_dist.job.validation import listing, nearest, suggestion, validate
 from lpigd_dist.oracles.protocol import Oracle, Signature
 from lpigd_dist.oracles.spec import OracleSpec, build_oracle
 from lpigd_dist.oracles.table import KEYS as ORACLE_KEYS
 from lpigd_dist.solver.losses import LOSSES
+from lpigd_dist.solver.optimize import optimizers_taking
 from lpigd_dist.solver.problem import Method, Parameter
 from lpigd_dist.workers.protocol import RunSettings
 
@@ -215,10 +216,8 @@ def _displaced(options: Mapping[str, Any]) -> list[str]:
         keys += ["tolerance", "epsilon"]
     if options.get("nodes", "grid") != "grid":
         keys += ["points", "degree", "bandwidth", "kernel"]
-    if options.get("optimizer") in ("auto", "gauss-newton", "lbfgs"):
-        keys += ["step"]
-    if options.get("optimizer", "minibatch") != "minibatch":
-        keys += ["batch"]
+    if "optimizer" in options:
+        keys += [key for key in OPTIMIZER_KEYS if options["optimizer"] not in optimizers_taking(key)]
     if any(key in options for key in ORACLE_KEYS):
         keys += ORACLE_KEYS
     return keys

@@ -134,7 +134,8 @@ def check_codes(rows: Rows, data: DataTable, loss: str, fitting: bool) -> tuple[
                     f"and the other values lie between {low:g} and {high:g}. If it is one, list it in [data]: "
                     f"missing_values = [{values[row]:.7g}]."
                 )
-                if fitting and data.missing_values is None and not (loss == "huber" and name in data.outputs):
+                is_resisted = LOSSES[loss].scale_from == "median" and name in data.outputs
+                if fitting and data.missing_values is None and not is_resisted:
                     raise JobError(f"{message} If it is a measurement, set missing_values = [].")
                 warnings.append(message)
     return tuple(warnings)

@@ -13,9 +13,9 @@ import polars as pl
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from lpigd_dist.errors import JobError
-from lpigd_dist.job.validation import shown, validate
+from lpigd_dist.job.validation import listing, shown, validate
 from lpigd_dist.solver.losses import LOSSES
-from lpigd_dist.solver.optimize import OPTIMIZERS
+from lpigd_dist.solver.optimize import OPTIMIZERS, optimizers_taking
 from lpigd_dist.solver.problem import Method, Parameter, Prior
 from lpigd_dist.workers.protocol import RunSettings
 
@@ -30,6 +30,7 @@ SECONDS_IN = {
     "weeks": 7 * 86_400,
     "years": 365.25 * 86_400,
 }
+OPTIMIZER_KEYS = ("step", "batch")  # only some optimisers take these
 MOST_TERMS = 200  # names and operators in a condition; polars' time to read one grows with the cube of their number
 QUOTED = r"'[^']*'|\"[^\"]*\""
 
@@ -281,10 +282,9 @@ class MethodTable(Table):
         for key in ("points", "degree", "bandwidth", "kernel"):
             if getattr(self, key) is not None and self.nodes != "grid":
                 raise ValueError(f'{key} applies only to the grid. Set nodes = "grid", or remove it')
-        if self.step is not None and self.optimizer in (None, "auto", "gauss-newton", "lbfgs"):
-            raise ValueError('step applies only to gradient descent. Set optimizer = "gd" or "nesterov", or remove it')
-        if self.batch is not None and self.optimizer != "minibatch":
-            raise ValueError('batch applies only to optimizer = "minibatch". Set that, or remove it')
+        for key in OPTIMIZER_KEYS:
+            if getattr(self, key) is not None and self.optimizer not in (names := optimizers_taking(key)):
+                raise ValueError(f"{key} applies only to optimizer = {listing(names)}. Set that, or remove it")
         if self.epsilon is not None and self.tolerance is not None:
             raise ValueError("epsilon takes the place of tolerance. Give only one of them")
         return self

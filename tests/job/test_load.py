@@ -97,7 +97,7 @@ def test_every_setting_has_a_key(table, settings):
         ({"file": "other.csv", "table": None}, "no data file .*other.csv"),
         ({"rest": "[method]\ntolerance = -1"}, "tolerance is -1, but it should be greater than 0"),
         ({"rest": "[method]\npoints = 8"}, 'Set nodes = "grid"'),
-        ({"rest": "[method]\nstep = 0.1"}, "only to gradient descent"),
+        ({"rest": "[method]\nstep = 0.1"}, "step applies only to optimizer = .*.gd."),
         ({"rest": "[method]\ntolerance = 1\nepsilon = 1"}, "only one"),
         ({"rest": '[run]\non = "dask"'}, "cannot run on 'dask'"),
         ({"rest": '[run]\non = ["local", "ray"]'}, "only gRPC servers"),

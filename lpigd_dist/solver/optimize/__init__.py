@@ -17,3 +17,8 @@ OPTIMIZERS: dict[str, Callable[[Problem, Method], Optimizer]] = {
     "minibatch": stochastic.MiniBatch,
     "svrg": stochastic.Svrg,
 }
+
+
+def optimizers_taking(key: str) -> list[str]:
+    """The names of those to which this key of a job applies."""
+    return [name for name, optimizer in OPTIMIZERS.items() if key in getattr(optimizer, "takes", ())]

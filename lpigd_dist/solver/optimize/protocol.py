@@ -38,6 +38,7 @@ class Optimizer:
     )
     counted = False  # It takes exactly `iterations` steps, if that is given.
     most_steps = 5000
+    takes: tuple[str, ...] = ()  # Of `step` and `batch`, a job may give it these.
     radius = float("inf")  # Its next step changes the parameters by no more, in units of their sizes.
 
     def __init__(self, problem: Problem, method: Method) -> None:

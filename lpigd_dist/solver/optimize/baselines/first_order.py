@@ -94,6 +94,7 @@ class GivenStep:
 class GradientDescent(Optimizer):
     """Without a given step: Barzilai and Borwein's long and short steps, which may raise the loss for a while."""
 
+    takes = ("step",)
     counted, most_steps = True, MOST_STEPS
 
     def __init__(self, problem: Problem, method: Method) -> None:
@@ -129,6 +130,7 @@ class GradientDescent(Optimizer):
 class Nesterov(Optimizer):
     """The model stands at the look-ahead point. Without `mu`, momentum builds up until a move would go uphill."""
 
+    takes = ("step",)
     counted, most_steps = True, MOST_STEPS
 
     def __init__(self, problem: Problem, method: Method) -> None:

@@ -37,6 +37,7 @@ def curvatures(model: LocalModel, trials: Trials, rows: Indices) -> Asking[tuple
 class Stochastic(Optimizer):
     """What the three share: the draws, L1 and mu, and a run of steps."""
 
+    takes: tuple[str, ...] = ("step",)
     counted, batch = True, 1
 
     def __init__(self, problem: Problem, method: Method) -> None:
@@ -100,6 +101,7 @@ class Sgd(Stochastic):
 
 
 class MiniBatch(Sgd):
+    takes = ("step", "batch")
     batch = BATCH
 
 
