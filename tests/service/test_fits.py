@@ -144,3 +144,17 @@ def test_each_kind_of_oracle_gives_the_local_answer(host, tmp_path, kind):
 )
 def test_each_reference_job_gives_the_local_answer(host, shared_jobs, name):
     assert_same_on_a_server(host, shared_jobs / name)
+
+
+def test_a_long_table_is_served_for_the_labels_in_the_hosts_own_file(host, tmp_path):
+    data = '[data]\nfile = "data.csv"\ninputs = []\nobservable = "well"\nalong = "time"\noutputs = ["head"]\n'
+    model = "def simulate(x, theta, along):\n    return {'a': theta[0] * along[:, 0], 'b': -theta[0] * along[:, 0]}\n"
+    server = host(job=f'{data}[oracle]\nsimulate = "model.py:simulate"\n[parameters]\nrate = 1\n', model=model)
+    (server.folder / "data.csv").write_text("well,time\na,1\nb,1\n")
+    (tmp_path / "job.toml").write_text(data)
+    (tmp_path / "data.csv").write_text("well,time,head\nb,2,-6.1\nb,1,-2.8\n")
+    assert lpigd.run(tmp_path / "job.toml", on=server.start().url).theta == pytest.approx([3], abs=0.01)
+    (tmp_path / "data.csv").write_text("well,time,head\nb,2,-6.1\nc,1,-2.8\n")
+    with pytest.raises(lpigd.OracleError):
+        lpigd.run(tmp_path / "job.toml", on=server.url)
+    assert "label of 'well' is not in the data" in server.log
