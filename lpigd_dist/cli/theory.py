@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from lpigd_dist.text import aligned
+
 if TYPE_CHECKING:
     from lpigd_dist.theory import Theory
 
@@ -63,13 +65,14 @@ def _table(found: "Theory") -> str:
         [""],
         ["Textbook bounds on calls"],
         *([f"  {BASELINE_LABELS[name]}", _power(value)] for name, value in found.log_baselines.items()),
-        [""],
-        ["Lambda is rebuilt from the paper's Claims 3 to 5, and is not its equation (20)."],
     ]
+    width = 1 + len(columns)
+    table = aligned([row + [""] * (width - len(row)) for row in rows], "<" * width)
+    note = "Lambda is rebuilt from the paper's Claims 3 to 5, and is not its equation (20)."
     verdict = "These inputs are within the proven range."
     if found.outside:
         verdict = f"Outside the proven range: {'; '.join(found.outside)}. Algorithm 1's figures are not guaranteed."
-    return "\n".join([*("".join(cell.ljust(24) for cell in row).rstrip() for row in rows), verdict])
+    return "\n".join([*table, "", note, verdict])
 
 
 def _power(logarithm: float | None) -> str:

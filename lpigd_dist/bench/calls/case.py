@@ -8,9 +8,10 @@ from functools import cached_property
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
+from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies, drive
 from lpigd_dist.solver.driver import Solver
-from lpigd_dist.solver.problem import Method, Problem, Solution
+from lpigd_dist.solver.problem import Iteration, Method, Problem, Solution
+from lpigd_dist.workers.scheduler import BudgetSpent
 
 Block = Callable[[Array, Array], Array]  # x (k, d) and theta (p,), to one line for each row
 
@@ -146,16 +147,17 @@ def solve(counter: Counter, method: Method, width: int, seconds: float = np.inf,
     most_calls = most_calls or method.max_calls or MOST_JACOBIANS * len(problem.x) * (len(problem.parameters) + 1)
     deadline = time.process_time() + seconds
     solver = Solver(problem, method, width)
-    steps, replies = solver.steps(), None
-    while True:
-        try:
-            step = steps.send(replies)
-        except StopIteration:
-            return solver.solution()
-        if not isinstance(step, Calls):
+
+    def answer(step: Calls | Iteration) -> Replies | None:
+        if isinstance(step, Iteration):
             counter.path.append((counter.calls, step.theta))
-            replies = None
-        elif counter.calls + len(step) > most_calls or time.process_time() > deadline:
-            return replace(solver.solution(), status="budget")
-        else:
-            replies = counter.answer(step)
+            return None
+        if counter.calls + len(step) > most_calls or time.process_time() > deadline:
+            raise BudgetSpent("the benchmark's calls or seconds are used up")
+        return counter.answer(step)
+
+    try:
+        drive(solver.steps(), answer)
+    except BudgetSpent:
+        return replace(solver.solution(), status="budget")
+    return solver.solution()
