@@ -39,6 +39,10 @@ class Grouping:
     labels: tuple[str, ...]
     codes: Indices  # (n,), into labels, each of which has a row
 
+    def with_rows(self, kept: Mask) -> "Grouping":
+        used, codes = np.unique(self.codes[kept], return_inverse=True)
+        return Grouping(self.column, tuple(self.labels[code] for code in used), codes)
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -74,7 +78,7 @@ class Problem:
         if self.group is not None:
             taken["group"] = np.unique(taken["group"], return_inverse=True)[1]
         taken.setdefault("row_numbers", np.flatnonzero(kept))
-        return replace(self, **taken)
+        return replace(self, groupings=tuple(each.with_rows(kept) for each in self.groupings), **taken)
 
     def started_at(self, theta: Array | None) -> "Problem":
         if theta is None:
