@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from lpigd_dist import system
 from lpigd_dist.errors import WorkerError
 
 LOG_FILE = "oracle.log"
@@ -30,7 +31,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            system.replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:

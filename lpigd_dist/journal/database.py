@@ -3,7 +3,6 @@
 It must work on NFS, so it has one writer and a rollback log, never WAL or shared memory. No row is ever deleted.
 """
 
-import fcntl
 import hashlib
 import json
 import os
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from lpigd_dist import system
 from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
 from lpigd_dist.errors import JobError, WorkerError
 from lpigd_dist.files import cannot_write, set_aside
@@ -89,7 +89,7 @@ def _locked(folder: Path) -> Iterator[None]:
         raise JobError(f"Cannot use {folder} as the output folder: {error.strerror}. Choose another.") from None
     with lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            system.lock_file(lock.fileno())
         except BlockingIOError:
             raise JobError(
                 f"Another fit is running in {folder} and holds its journal's lock. "
@@ -146,6 +146,8 @@ class Journal:
         self._run("PRAGMA locking_mode = EXCLUSIVE")
         # The log's checksums stand in for the third flush that FULL would add.
         self._run("PRAGMA synchronous = NORMAL")
+        # On macOS a plain flush stops at the drive's cache, which a power cut empties.
+        self._run("PRAGMA fullfsync = ON")
         ((application, version),) = self._run("SELECT * FROM pragma_application_id, pragma_user_version")
         if not self._run("SELECT 1 FROM sqlite_master"):
             version = 0

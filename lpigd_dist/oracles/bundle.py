@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from lpigd_dist import system
 from lpigd_dist.errors import JobError
 from lpigd_dist.oracles.protocol import Signature
 
@@ -15,13 +16,14 @@ from lpigd_dist.oracles.protocol import Signature
 class Bundle:
     """Paths are absolute, as on the machine that read the job."""
 
-    root: Path  # the deepest folder that holds the job's folder and every file
+    root: Path  # the deepest folder that holds the job's folder and every file on its drive
     digests: Mapping[Path, str]
 
     @classmethod
     def of(cls, folder: Path, files: Iterable[Path]) -> "Bundle":
         digests = {path: file_digest(path) for path in sorted(set(files))}
-        return cls(Path(os.path.commonpath([folder, *(path.parent for path in digests)])), digests)
+        folders = [path.parent for path in digests if path.is_relative_to(folder.anchor)]
+        return cls(Path(os.path.commonpath([folder, *folders])), digests)
 
     def files(self) -> tuple[Path | None, tuple[Path, ...]]:
         return (self.root, tuple(self.digests)) if self.digests else (None, ())
@@ -49,6 +51,11 @@ def absolute(folder: Path, name: str | Path) -> Path:
     return Path(os.path.normpath(folder.absolute() / name))
 
 
+def normal_name(name: str) -> str:
+    """A path as a job file has it, written alike on every system: ./mesh/../case.in as case.in."""
+    return Path(os.path.normpath(name)).as_posix()
+
+
 def listed_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
     """The files that the job's `files` names: files, whole folders and glob patterns."""
     found: list[Path] = []
@@ -64,7 +71,7 @@ def listed_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 def _is_by_product(path: Path, folder: Path) -> bool:
     """What a fit itself leaves beside the job, which `files = ["*"]` must not make a part of the model."""
-    parts = Path(os.path.relpath(path, folder)).parts[:-1]
+    parts = Path(system.relative_name(path, folder)).parts[:-1]
     return any(part.startswith(("__pycache__", "lpigd-out", "lpigd-call-", "lpigd-failed-")) for part in parts)
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -18,10 +19,11 @@ from typing import Any
 
 import numpy as np
 
+from lpigd_dist import system
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
 from lpigd_dist.oracles.answers import answer_each, not_finite
-from lpigd_dist.oracles.bundle import Bundle
+from lpigd_dist.oracles.bundle import Bundle, normal_name
 from lpigd_dist.oracles.observables import observing
 from lpigd_dist.oracles.output_file import OutputFile
 from lpigd_dist.oracles.printouts import Reader, read_outputs
@@ -94,18 +96,18 @@ class _Runner:
         program = self.oracle.program
         if isinstance(program, Path):
             return str(self.locate(program))
-        if os.path.normpath(program) in self.oracle.templates or "PATH" in self.oracle.env:
+        if normal_name(program) in self.oracle.templates or "PATH" in self.oracle.env:
             return program
         found = shutil.which(program)
         if found is None:
             hint = " Give each argument its own place in the list." if " " in program else ""
-            raise JobError(f"[oracle] command: {program!r} is not a program on {os.uname().nodename}'s PATH.{hint}")
+            raise JobError(f"[oracle] command: {program!r} is not a program on {socket.gethostname()}'s PATH.{hint}")
         return str(Path(found).absolute())
 
     def _scratch(self) -> Path:
         named = os.path.expandvars(self.oracle.scratch or tempfile.gettempdir())
-        if self.oracle.scratch and "$" in named:
-            raise JobError(f"[oracle] scratch: a variable in {named!r} is not set on {os.uname().nodename}.")
+        if self.oracle.scratch and re.search(r"\$|%\w+%", named):
+            raise JobError(f"[oracle] scratch: a variable in {named!r} is not set on {socket.gethostname()}.")
         scratch = self.locate(self.oracle.folder) / Path(named).expanduser()
         try:
             scratch.mkdir(parents=True, exist_ok=True)
@@ -140,11 +142,11 @@ class _Runner:
         for name, path in oracle.copies.items():
             shutil.copy(self.locate(path), folder / name)
         for name, path in oracle.links.items():
-            (folder / name).symlink_to(self.locate(path))
+            system.link(folder / name, self.locate(path))
         for name, blocks in oracle.templates.items():
             text = "".join(line for block in blocks for line in block.render(values))
             (folder / name).write_bytes(text.encode(errors="surrogateescape"))
-            if name == os.path.normpath(self.program):
+            if name == normal_name(self.program):
                 (folder / name).chmod(stat.S_IRWXU)
 
     def _run(self, folder: Path, values: Mapping[str, Any]) -> int:
@@ -156,14 +158,12 @@ class _Runner:
         # Files, not pipes: a helper that outlives the command would hold a pipe open.
         with (folder / STDOUT).open("wb") as out, (folder / STDERR).open("wb") as err:
             try:
-                process = subprocess.Popen(
-                    arguments, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err
-                )
+                process = system.start_program(arguments, folder, env, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
             except OSError as error:
                 hint = self._line_ends(folder) or _interpreter(folder / self.program, error)
                 raise CallFailed("error", f"The command could not be run: {error}.{hint}") from None
         try:
-            return process.wait()
+            return system.wait_for(process)
         except BaseException:
             _end_tree(process)
             raise
@@ -208,7 +208,7 @@ class _Runner:
         if status < 0:
             raise CallFailed("error", f"{name} was ended by signal {-status} ({signal.strsignal(-status)}).")
         if status:
-            raise CallFailed("error", f"{name} exited with status {status}.")
+            raise CallFailed("error", f"{name} exited with status {system.status_text(status)}.")
         if self.oracle.fail_pattern is None:
             return
         written = [each.file for each in readers.values() if each.file and (folder / each.file).is_file()]
@@ -224,10 +224,10 @@ def _end_tree(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(process.pid)
         tree = [root, *root.children(recursive=True)]
-        for number in signal.SIGTERM, signal.SIGKILL:
+        for end in psutil.Process.terminate, psutil.Process.kill:
             for each in tree:
                 with contextlib.suppress(psutil.Error):
-                    each.send_signal(number)
+                    end(each)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(TERMINATE_SECONDS)
 

@@ -5,8 +5,9 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from lpigd_dist import system
 from lpigd_dist.errors import JobError
-from lpigd_dist.oracles.bundle import Bundle, absolute, file_digest, fingerprint_of, listed_files
+from lpigd_dist.oracles.bundle import Bundle, absolute, file_digest, fingerprint_of, listed_files, normal_name
 from lpigd_dist.oracles.command import CommandOracle
 from lpigd_dist.oracles.imports import Imports
 from lpigd_dist.oracles.printouts import Reader
@@ -52,7 +53,7 @@ def command_oracle(spec: OracleSpec, signature: Signature, folder: Path) -> Comm
         templates=templates,
         copies=copies,
         links=links,
-        executables=frozenset(path for path in bundle.digests if os.access(path, os.X_OK)),
+        executables=frozenset(path for path in bundle.digests if system.is_executable(path)),
         readers=readers,
         fail_pattern=spec.fail_pattern,
         retry_exit_codes=spec.retry_exit_codes,
@@ -95,16 +96,16 @@ def _read_files(readers: dict[str, Reader], signature: Signature) -> set[str]:
 
 def _program(word: str, folder: Path, spec: OracleSpec) -> Path | str:
     """The job's own program, which is shipped with it, or the name of one that is installed on the workers."""
-    path = absolute(folder, word)
-    if os.path.normpath(word) in spec.templates:
-        return f"./{os.path.normpath(word)}"
-    if Path(word).is_absolute() or ("/" not in word and (shutil.which(word) or not path.is_file())):
+    path = system.program_file(absolute(folder, word))
+    if normal_name(word) in spec.templates:
+        return f"./{normal_name(word)}"
+    if Path(word).is_absolute() or (Path(word).name == word and (shutil.which(word) or not path.is_file())):
         return word
     if not path.is_file():
         raise JobError(f"[oracle] command: there is no file {path}. Paths are relative to the job file.")
-    if not os.access(path, os.X_OK):
+    if not system.is_executable(path):
         raise JobError(
-            f"[oracle] command: {path} is not executable. Run chmod +x on it, or name its interpreter first."
+            f"[oracle] command: {path} is not executable. {system.MAKE_EXECUTABLE}, or name its interpreter first."
         )
     # A virtual environment's interpreter works only where it is.
     return str(path) if (path.parent.parent / "pyvenv.cfg").exists() else path
@@ -120,9 +121,9 @@ def _installed_digest(program: Path | str, spec: OracleSpec) -> str | None:
 def _named_file(word: str, folder: Path, made: set[str]) -> Path | None:
     """The file that an argument names, as in ["python3", "model.py"]."""
     path = absolute(folder, word)
-    if os.path.normpath(word) in made or not os.path.isfile(path):  # noqa: PTH113, since a long word is no error here
+    if normal_name(word) in made or not os.path.isfile(path):  # noqa: PTH113, since a long word is no error here
         return None
-    is_code = path.suffix.lower() in _SCRIPTS or os.access(path, os.X_OK)
+    is_code = path.suffix.lower() in _SCRIPTS or system.is_executable(path)
     return path if is_code or not Path(word).is_absolute() else None
 
 

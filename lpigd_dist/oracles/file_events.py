@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from urllib.parse import unquote, urlsplit
 
 _STARTS = {"subprocess.Popen", "os.system", "os.posix_spawn"}
-_LOCKS = {"fcntl.flock", "fcntl.lockf", "os.lockf"}
+_LOCKS = {"fcntl.flock", "fcntl.lockf", "os.lockf", "msvcrt.locking"}
 _EVENTS = {"open", "os.rename", "os.mkdir", "sqlite3.connect", "ctypes.dlopen", *_STARTS, *_LOCKS}
 _LOCK_NAME = re.compile(r"(?i)(?<![a-z])lock")
 IN_OPEN, IN_ONESHOT = 0x20, 0x80000000  # from sys/inotify.h
@@ -69,7 +69,7 @@ def _tell(listener: Listener, event: str, arguments: tuple[Any, ...]) -> None:
         listener.starting_program()
         return
     path = "" if event in _LOCKS else os.fsdecode(arguments[0])
-    if event in _LOCKS or (_creates(event, arguments) and _LOCK_NAME.search(path.rpartition("/")[2])):
+    if event in _LOCKS or (_creates(event, arguments) and _LOCK_NAME.search(Path(path).name)):
         listener.locking()
     elif event == "os.rename":
         listener.renaming(path, os.fsdecode(arguments[1]))

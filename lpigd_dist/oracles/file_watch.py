@@ -8,14 +8,13 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from lpigd_dist import system
 from lpigd_dist.calls import Array
 from lpigd_dist.oracles.answers import Call
 from lpigd_dist.oracles.file_events import OpenedFiles, heard_by
 from lpigd_dist.oracles.imports import library_folders
 from lpigd_dist.oracles.interference import Exchanges
 from lpigd_dist.oracles.protocol import CallFailed
-
-_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/lib", "/usr/share/", "/var/cache/")
 
 
 class FileWatch:
@@ -30,8 +29,10 @@ class FileWatch:
     ) -> None:
         self._home, self._root = home, root
         self._listed = set(map(str, listed))
-        self._libraries = tuple(f"{folder}/" for folder in library_folders())
-        self._foreign = (*_SYSTEM, os.path.expanduser("~/."))  # noqa: PTH111, which raises without a home
+        # Windows ignores case, so paths are compared in the form of `normcase`.
+        self._libraries = tuple(os.path.normcase(f"{folder}/") for folder in library_folders())
+        hidden = os.path.expanduser("~/.")  # noqa: PTH111, which raises without a home
+        self._foreign = tuple(map(os.path.normcase, (*system.SYSTEM_PATHS, hidden)))
         self._exchanges = Exchanges(names)
         self._opened = OpenedFiles(map(str, named))
         self._opened_paths: list[str] = []
@@ -102,14 +103,15 @@ class FileWatch:
     def _own_path(self, path: str) -> str | None:
         """The absolute path, unless it is a library's, the system's, or hidden in the user's home, as caches are."""
         whole = os.path.abspath(path)  # noqa: PTH100
-        if whole.startswith(self._libraries) or "/__pycache__/" in whole:
+        form = os.path.normcase(whole)
+        if form.startswith(self._libraries) or f"{os.sep}__pycache__{os.sep}" in form:
             return None
-        return None if whole.startswith(self._foreign) and not whole.startswith(f"{self._home}/") else whole
+        return None if form.startswith(self._foreign) and not Path(whole).is_relative_to(self._home) else whole
 
     def _name(self, whole: str, given: str) -> str:
         """Relative to the job's folder if the file would move with it."""
         moves = not Path(given).is_absolute() or (self._root and Path(whole).is_relative_to(self._root))
-        return os.path.relpath(whole, self._home) if moves else whole
+        return system.relative_name(whole, self._home) if moves else whole
 
     def _note_read(self, whole: str, given: str) -> None:
         if whole in self._listed or whole in self._written or (changed := _time_of_change(whole)) is None:

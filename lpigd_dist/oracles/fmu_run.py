@@ -1,8 +1,8 @@
 """Runs an unpacked FMU to the times of a trajectory, or to its stop time."""
 
-import multiprocessing
+import functools
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from lpigd_dist.oracles.fmu_cosimulation import CoSimulation
 from lpigd_dist.oracles.fmu_instance import Experiment, Instance, first_given
 from lpigd_dist.oracles.fmu_variables import find_variables
 from lpigd_dist.oracles.protocol import CallFailed, Signature
+from lpigd_dist.system.isolation import in_new_process
 
 # Rows that lie between these seconds, within this share of each other, count from 1970: they are from 1998 to 2096.
 EPOCH_SECONDS, EPOCH_SPAN = (9e8, 4e9), 0.1
@@ -41,9 +42,23 @@ class Runner:
 
     def call(self, x: Array, theta: Array, along: Array | None) -> Array:
         interface = self.description.modelExchange if self.is_exchange else self.description.coSimulation
-        if interface.canBeInstantiatedOnlyOncePerProcess:
-            return _in_new_process(lambda: self._call(x, theta, along))
-        return self._call(x, theta, along)
+        if not interface.canBeInstantiatedOnlyOncePerProcess:
+            return self._call(x, theta, along)
+        # Unloading a library need not clear its state, so an FMU that allows one instance is loaded only in a child.
+        try:
+            outcome = in_new_process(functools.partial(self._outcome, x, theta, along))
+        except ChildProcessError as status:
+            outcome = f"The FMU ended its process with status {status}."
+        if isinstance(outcome, str):
+            raise CallFailed("error", outcome)
+        return outcome
+
+    def _outcome(self, x: Array, theta: Array, along: Array | None) -> Array | str:
+        """The outputs, or why there are none."""
+        try:
+            return self._call(x, theta, along)
+        except CallFailed as error:
+            return str(error)
 
     def _call(self, x: Array, theta: Array, along: Array | None) -> Array:
         rows = np.array([[self.stop_time]]) if along is None else along
@@ -102,31 +117,3 @@ class Runner:
 
     def _note(self, *arguments: Any) -> None:
         self.log.append("  " + (arguments[-1] or b"").decode(errors="replace"))
-
-
-def _in_new_process(call: Callable[[], Array]) -> Array:
-    """Unloading a library need not clear its state, so an FMU that allows one instance is loaded only in a child."""
-    context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe(duplex=False)
-
-    def answer() -> None:
-        try:
-            theirs.send(call())
-        except CallFailed as error:
-            theirs.send(str(error))
-
-    child = context.Process(target=answer)
-    with ours:
-        with theirs:
-            child.start()
-        try:
-            outcome = ours.recv()
-        except EOFError:
-            child.join()
-            outcome = f"The FMU ended its process with status {child.exitcode}."
-        finally:
-            child.kill()
-            child.join()
-    if isinstance(outcome, str):
-        raise CallFailed("error", outcome)
-    return outcome

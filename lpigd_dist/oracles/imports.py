@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from lpigd_dist.oracles.bundle import absolute, file_digest
+from lpigd_dist.oracles.bundle import absolute, file_digest, normal_name
 
 # Calls that import the module or run the file named by a string.
 _DYNAMIC_IMPORTS = {"import_module", "__import__", "run_module"}
@@ -32,7 +32,7 @@ class Imports:
 
     def add_text(self, text: str) -> None:
         if _FILE_NAME.fullmatch(text):
-            self.names.add(os.path.normpath(text))
+            self.names.add(normal_name(text))
 
     def named_files(self, folder: Path) -> list[Path]:
         """The files that the strings name: beside the job or the code, or in a folder there that they also name."""
@@ -109,7 +109,10 @@ def is_own(file: str | None) -> bool:
 
 @functools.cache
 def library_folders() -> set[Path]:
-    named = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    # On Windows, Python's compiled modules are in DLLs, and `site` also lists the environment's own folder,
+    # in which the user may work.
+    sites = [folder for folder in site.getsitepackages() if folder not in site.PREFIXES]
+    named = [sysconfig.get_path("stdlib"), f"{sys.base_prefix}/DLLs", site.getusersitepackages(), *sites]
     layered = [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
     return {*map(Path, named + layered), Path(__file__).parents[1]}
 

@@ -6,15 +6,14 @@ Locks leave nothing behind, and a call learns of the other before its value can 
 """
 
 import contextlib
-import fcntl
 import hashlib
 import os
-import tempfile
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lpigd_dist import system
 from lpigd_dist.calls import Failure
 from lpigd_dist.errors import OracleError
 
@@ -27,8 +26,6 @@ REMEDY = (
 PATH_BITS, CALL_BITS = 42, 20
 # The oldest claims are given up, since a model may make a new name in every call.
 MOST_CLAIMS = 256
-# A file's time comes from a clock that may lag by one tick of the kernel.
-TICK_NANOSECONDS = 10_000_000
 
 
 class Interference(OracleError):
@@ -72,7 +69,7 @@ class Exchanges:
         else:  # a program or compiled code has written it during this call
             self._claims.add(path, call.identity)
             # The other call may not have come this far. It will, if it runs the same code with the same name.
-            is_fixed = call.has_started_program and os.path.relpath(path) in self._names
+            is_fixed = call.has_started_program and system.relative_name(path, ".") in self._names
             call.exchanged[str(Path.cwd()) if is_fixed else path] = path
 
     def writing(self, path: str, appends: bool) -> None:
@@ -121,7 +118,7 @@ def _status(path: str) -> os.stat_result | None:
 
 
 def _is_newer(path: str, call: _Call) -> bool:
-    status, lag = _status(path), TICK_NANOSECONDS if call.has_started_program else 0
+    status, lag = _status(path), system.TICK_NANOSECONDS if call.has_started_program else 0
     return status is not None and call.start - lag <= status.st_mtime_ns <= time.time_ns()
 
 
@@ -136,9 +133,9 @@ def _was_used(path: str, before: os.stat_result | None) -> bool:
 
 def _is_open(path: str) -> bool:
     status = _status(path)
-    for descriptor in Path("/dev/fd").iterdir() if status else ():
+    for descriptor in system.open_descriptors() if status else ():
         with contextlib.suppress(OSError):
-            if status and os.path.samestat(os.fstat(int(descriptor.name)), status):
+            if status and os.path.samestat(os.fstat(descriptor), status):
                 return True
     return False
 
@@ -152,37 +149,32 @@ class _Claims:
 
     def add(self, path: str, identity: bytes) -> None:
         offset = sum(_offsets(path, identity))
-        self._held.pop(offset, None)
-        self._held[offset] = None
-        self._lock(fcntl.LOCK_SH, offset, 1)  # shared, since a duplicate of this call does no harm
-        if len(self._held) > MOST_CLAIMS:
-            del self._held[oldest := next(iter(self._held))]
-            self._lock(fcntl.LOCK_UN, oldest, 1)
+        with contextlib.suppress(OSError):  # without a place for locks, the model must still run
+            if offset not in self._held:
+                system.share_byte(self._file(), offset)  # shared, since a duplicate of this call does no harm
+            self._held.pop(offset, None)
+            self._held[offset] = None
+            if len(self._held) > MOST_CLAIMS:
+                self._release(next(iter(self._held)))
 
     def is_contested(self, path: str, identity: bytes) -> bool:
         first, own = _offsets(path, identity)
-        for offset, length in (first, own), (first + own + 1, 2**CALL_BITS - own - 1):
-            if length and not self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB, offset, length):
-                return True
-            if length:
-                self._lock(fcntl.LOCK_UN, offset, length)
+        with contextlib.suppress(OSError):
+            for others in range(first, first + own), range(first + own + 1, first + 2**CALL_BITS):
+                for offset in [offset for offset in self._held if offset in others]:  # from our own earlier calls
+                    self._release(offset)
+                if others and system.is_locked(self._file(), others.start, len(others)):
+                    return True
         return False
 
-    def _lock(self, how: int, offset: int, length: int) -> bool:
-        """False if another process is in the way."""
-        with contextlib.suppress(OSError):  # without a place for locks, the model must still run
-            if self._descriptor is None:
-                path = Path(tempfile.gettempdir(), f"lpigd-claims-{os.getuid()}")
-                descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-                if os.fstat(descriptor).st_uid != os.getuid():  # its owner could block every call
-                    os.close(descriptor)
-                    return True
-                self._descriptor = descriptor
-            try:
-                fcntl.lockf(self._descriptor, how, length, offset)
-            except (BlockingIOError, PermissionError):
-                return False
-        return True
+    def _release(self, offset: int) -> None:
+        del self._held[offset]
+        system.release_byte(self._file(), offset)
+
+    def _file(self) -> int:
+        if self._descriptor is None:
+            self._descriptor = system.open_users_file("lpigd-claims")
+        return self._descriptor
 
     def close(self) -> None:
         if self._descriptor is not None:

@@ -1,7 +1,6 @@
 """A fresh folder for each call of a command, or for a worker's unpacked FMU."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import socket
@@ -9,8 +8,11 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+from lpigd_dist import system
 
 # A call that is killed after this share of its timeout is taken to have run out of time.
 NEARLY_OUT_OF_TIME = 0.8
@@ -25,8 +27,8 @@ def call_folder(scratch: Path, timeout: float | None) -> Iterator[Path]:
     folder = Path(tempfile.mkdtemp(prefix=_prefix(), dir=scratch))
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # NFS cannot lock a folder, and then `sweep` leaves it alone too
-            stack.enter_context(_locked(folder, fcntl.LOCK_EX))
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            stack.enter_context(system.folder_in_use(folder))
+        stack.callback(system.remove_folder, folder)
         if timeout:
             timer = threading.Timer(NEARLY_OUT_OF_TIME * timeout, (folder / _OVERDUE).touch)
             timer.start()
@@ -42,42 +44,41 @@ def call_folder(scratch: Path, timeout: float | None) -> Iterator[Path]:
 def keep(folder: Path) -> Path:
     """Set a failed call's folder aside for the user. Under a limit, the oldest with the same label make room."""
     if KEPT_VARIABLE not in os.environ:
-        return folder.replace(tempfile.mkdtemp(prefix="lpigd-failed-", dir=folder.parent))
+        return _set_aside(folder, "lpigd-failed-")
     label, _, most = os.environ[KEPT_VARIABLE].partition(":")
     prefix = f"lpigd-failed-{label}."
-    kept = folder.replace(tempfile.mkdtemp(prefix=f"{prefix}{time.time_ns()}.", dir=folder.parent))
+    kept = _set_aside(folder, f"{prefix}{time.time_ns()}.")
     for old in sorted(folder.parent.glob(f"{prefix}*"))[: -int(most)]:
         if old != kept:
-            shutil.rmtree(old, ignore_errors=True)
+            system.remove_folder(old)
+    return kept
+
+
+def _set_aside(folder: Path, prefix: str) -> Path:
+    kept = folder.with_name(prefix + uuid.uuid4().hex[:12])
+    try:
+        folder.rename(kept)
+    except PermissionError:  # Windows moves no folder in which a process still has a file open
+        with contextlib.suppress(shutil.Error):
+            shutil.copytree(folder, kept, symlinks=True)
     return kept
 
 
 def sweep(scratch: Path) -> None:
     """Clear up after killed workers. A call that timed out has failed; a cancelled duplicate has not."""
     for folder in scratch.glob(f"{_prefix()}*"):
-        with contextlib.suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            if folder.lstat().st_uid != os.getuid():
-                continue
-            if not _keep_if_overdue(folder) and any(folder.iterdir()):  # an empty one may be about to be locked
-                shutil.rmtree(folder)
+        with contextlib.suppress(OSError):
+            if any(folder.iterdir()):  # an empty one may be about to be locked
+                with system.abandoned_folder(folder):
+                    _keep_if_overdue(folder)
+                    system.remove_folder(folder)
 
 
-def _keep_if_overdue(folder: Path) -> bool:
-    if is_overdue := (folder / _OVERDUE).exists():
+def _keep_if_overdue(folder: Path) -> None:
+    if (folder / _OVERDUE).exists():
         print(f"A call ran out of time. Its folder is kept: {keep(folder)}", file=sys.stderr)
-    return is_overdue
 
 
 def _prefix() -> str:
     # With the host's name, since a shared disk's locks may not reach other hosts.
     return f"lpigd-call-{socket.gethostname()}."
-
-
-@contextlib.contextmanager
-def _locked(folder: Path, how: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, how)
-        yield
-    finally:
-        os.close(descriptor)

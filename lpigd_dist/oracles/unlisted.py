@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lpigd_dist import system
 from lpigd_dist.calls import Replies
 from lpigd_dist.errors import JobError
 from lpigd_dist.oracles.bundle import absolute, file_digest
-from lpigd_dist.oracles.interference import TICK_NANOSECONDS
 from lpigd_dist.oracles.protocol import Oracle
 
 # By a file's name: its time of change when a worker first read it, or None if the model itself writes it.
@@ -65,7 +65,7 @@ class UnlistedFiles:
 
     def written_within(self, seconds: float) -> FileNews:
         """News of the files that changed while the workers ended, as when `__exit__` saves a state."""
-        since = time.time_ns() - 1e9 * seconds - TICK_NANOSECONDS
+        since = time.time_ns() - 1e9 * seconds - system.TICK_NANOSECONDS
         return {name: None for name in self._digests if self._time_of_change(name) > max(since, self._start)}
 
     def edited(self) -> list[str]:

@@ -1,7 +1,6 @@
 """The inline backend: calls run in this process, where a debugger can reach them. It has no timeouts."""
 
 import contextlib
-import ctypes
 import os
 import sys
 import time
@@ -9,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
+from lpigd_dist import system
 from lpigd_dist.calls import Calls
 from lpigd_dist.oracles.protocol import SECRETS, Evaluate, Oracle
 from lpigd_dist.shards import InCoordinator
@@ -86,7 +86,7 @@ def _printing_to(file: TextIO) -> Iterator[None]:
             yield
         finally:
             file.flush()
-            ctypes.CDLL(None).fflush(None)
+            system.flush_compiled_prints()
 
 
 @contextlib.contextmanager

@@ -4,8 +4,6 @@ import contextlib
 import os
 import signal
 import socket
-import struct
-import subprocess
 import sys
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
@@ -14,6 +12,7 @@ from typing import Any
 
 import cloudpickle
 
+from lpigd_dist import system
 from lpigd_dist.calls import Calls, Replies
 from lpigd_dist.errors import LpigdError, OracleError, WorkerError
 from lpigd_dist.oracles.protocol import SECRETS, Oracle
@@ -69,25 +68,13 @@ class WorkerProcess:
         self.ready = False
         self._recipe: tuple[bytes, Path | None] | None = packed, folder
         self._busy = False
-        self._lifeline, their_lifeline = socket.socketpair()
-        channel, their_channel = socket.socketpair()
-        channel.setblocking(True)  # whatever the default timeout of sockets is
-        their_channel.setblocking(True)
-        channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", SEND_SECONDS, 0))
+        self._lifeline, their_lifeline = system.socket_pair()
+        channel, their_channel = system.socket_pair(SEND_SECONDS)
         self._channel = Connection(channel.detach())
-        with their_lifeline, their_channel, log.open("ab") if log else contextlib.nullcontext(2) as prints:
-            ends = their_lifeline.fileno(), their_channel.fileno()
-            keeper = [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), *map(str, (*ends, +shielded))]
-            self._keeper = subprocess.Popen(
-                [*keeper, sys.executable, "-u", "-c", BOOT, str(ends[1]), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                stdout=prints,
-                stderr=prints,
-                pass_fds=ends,
-                env=_environment(cpus) | dict(environment or {}),
-                # A terminal's Ctrl-C is for the owner. A whole new session would escape `nice` on Linux.
-                process_group=0,
-            )
+        with their_lifeline, their_channel:
+            arguments = ["-u", "-c", BOOT, str(their_channel.fileno()), *map(str, sys.path)]
+            env = _environment(cpus) | dict(environment or {})
+            self._keeper = system.start_keeper(arguments, (their_lifeline, their_channel), log, env, shielded)
 
     def fileno(self) -> int:
         """Readable when `advance` or `receive` would not block."""
@@ -167,8 +154,7 @@ class WorkerProcess:
         with contextlib.suppress(OSError):
             while self._lifeline.recv(16):  # it closes when the keeper has done
                 pass
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._keeper.pid, signal.SIGKILL)  # in case the keeper itself was killed or frozen
+        system.kill_keeper(self._keeper)
         self._keeper.wait()
         self._lifeline.close()
         return int(code) if code else None
@@ -184,7 +170,7 @@ def _death(code: int | None) -> str:
     if code is None:
         return "its worker process was killed"
     if code >= 0:
-        return f"its worker process exited with status {code}"
+        return f"its worker process exited with status {system.status_text(code)}"
     hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
     name = {member.value: member.name for member in signal.Signals}.get(-code, f"signal {-code}")
     return f"its worker process was killed by {name} ({signal.strsignal(-code)}){hint}"

@@ -13,8 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from lpigd_dist.system.posix_keeper import PR_SET_CHILD_SUBREAPER, kill_tree, prctl, reap
 from lpigd_dist.workers import ray_release
-from lpigd_dist.workers.keeper import PR_SET_CHILD_SUBREAPER, kill_tree, prctl, reap
 from lpigd_dist.workers.machine import available_cpus
 
 MODULE = "lpigd_dist.workers.ray_node"

@@ -6,19 +6,21 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+
+from lpigd_dist import system
 
 # Compiled code never sees the exception. After this long, a thread undoes the set-up in its place.
 UNWIND_SECONDS = 1.5
 
 
 class Stopped(BaseException):
-    """Raised in the oracle by SIGTERM. Like KeyboardInterrupt, it passes `except Exception`."""
+    """Raised in the oracle when its worker is told to stop. Like KeyboardInterrupt, it passes `except Exception`."""
 
 
 class Stopping:
-    """Ends the process by SIGTERM once `stack` is closed. The keeper allows time for that if it hears SIGUSR1."""
+    """Ends the process by SIGTERM once `stack` is closed. The keeper allows time for that if it is answered."""
 
     def __init__(self) -> None:
         self.stack = contextlib.ExitStack()
@@ -28,19 +30,14 @@ class Stopping:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        signals, alarm = os.pipe()
-        os.set_blocking(alarm, False)
-        signal.set_wakeup_fd(alarm)
-        signal.signal(signal.SIGTERM, self._handle)
-        os.register_at_fork(after_in_child=_stop_listening)  # the model's own children end in the usual way
-        threading.Thread(target=self._watch, args=(signals, os.getppid()), daemon=True).start()
+        threading.Thread(target=self._watch, args=(system.listen_for_stop(self._handle),), daemon=True).start()
         try:
             yield
         except Stopped:
             pass
         finally:
             self._close()
-        _stop_listening()
+        system.stop_listening()
         if self._is_asked:
             signal.raise_signal(signal.SIGTERM)
 
@@ -57,11 +54,8 @@ class Stopping:
         if is_first and not self._is_closing and not is_entering:
             raise Stopped
 
-    def _watch(self, signals: int, keeper: int) -> None:
-        while signal.SIGTERM not in os.read(signals, 64):
-            pass
-        if os.getppid() == keeper:
-            os.kill(keeper, signal.SIGUSR1)
+    def _watch(self, answer_keeper: Callable[[], None]) -> None:
+        answer_keeper()
         time.sleep(UNWIND_SECONDS)
         if self.is_set_up and not self._is_closing:
             try:
@@ -73,8 +67,3 @@ class Stopping:
         self._is_closing = True
         with self._closing:
             self.stack.close()
-
-
-def _stop_listening() -> None:
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)

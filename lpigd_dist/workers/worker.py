@@ -6,7 +6,7 @@ From then on it answers each batch with its replies and seconds, until the chann
 
 import contextlib
 import faulthandler
-import os
+import io
 import pickle
 import signal
 import sys
@@ -14,6 +14,7 @@ import time
 import traceback
 from multiprocessing.connection import Connection
 
+from lpigd_dist import system
 from lpigd_dist.calls import Calls, Replies
 from lpigd_dist.errors import JobError, LpigdError, OracleError
 from lpigd_dist.oracles.protocol import Evaluate, Oracle
@@ -27,11 +28,13 @@ def timed(evaluate: Evaluate, batch: Calls) -> tuple[Replies, float]:
 
 
 def main(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
     del sys.argv[1:]  # a model that reads its command line must not find ours
+    for stream in sys.stdout, sys.stderr:
+        assert isinstance(stream, io.TextIOWrapper)
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # a call must not fail on printing a θ
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    channel = Connection(descriptor)
+    channel = Connection(system.take_channel(descriptor))
     stopping = Stopping()
     with stopping.listening(), contextlib.suppress(EOFError, ConnectionError):
         channel.send(None)

@@ -1,6 +1,6 @@
-"""A worker's parent, which lets nothing below it outlive the worker or its owner.
+"""A worker's parent on Linux and macOS, which lets nothing below it outlive the worker or its owner.
 
-Run as `python keeper.py LIFELINE CHANNEL SHIELDED COMMAND...`, in a process group of its own. It is a process
+Run as `python posix_keeper.py LIFELINE CHANNEL SHIELDED COMMAND...`, in a process group of its own. It is a process
 because an oracle may hold the GIL or corrupt its own, and a parent because Linux can then hand it every orphan,
 also those that called setsid. It imports nothing of the package, so it starts in milliseconds.
 """
