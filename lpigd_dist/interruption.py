@@ -6,7 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from lpigd_dist import system
+
+SIGNALS = (signal.SIGINT, system.TERMINATE)
 # Launchers pass a signal on, so it often comes twice. One that comes this much later cuts the ending short.
 INSIST_SECONDS = 5.0
 

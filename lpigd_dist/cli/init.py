@@ -1,6 +1,5 @@
 """`lpigd init`."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -15,10 +14,11 @@ def init(
 ) -> None:
     """Write a small job that runs, to edit."""
     from lpigd_dist.examples.starter import write_starter
+    from lpigd_dist.system import quoted
 
     names = write_starter(folder, "simulate" if oracle == "python" else oracle)
     print(f"Wrote {', '.join(names)} in {folder}. The measurements are generated. Next:\n")
     if oracle == "umbridge":
-        print(f"  python {shlex.quote(str(folder / 'server.py'))}    # in another terminal")
+        print(f"  python {quoted(str(folder / 'server.py'))}    # in another terminal")
     for command in ("check", "fit"):
-        print(f"  lpigd {command} {shlex.quote(str(folder / 'job.toml'))}")
+        print(f"  lpigd {command} {quoted(str(folder / 'job.toml'))}")

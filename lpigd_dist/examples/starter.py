@@ -1,7 +1,6 @@
 """Writes the small jobs of `lpigd init`: the files under starters/, and generated measurements for each."""
 
 import importlib.util
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lpigd_dist import system
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
 from lpigd_dist.examples.starters.simulate import model as enzyme
@@ -68,7 +68,7 @@ def write_starter(folder: Path, kind: str) -> list[str]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for source in sources:
-            shutil.copyfile(source, folder / source.name)
+            (folder / source.name).write_bytes(source.read_bytes().replace(b'"python3"', f'"{system.PYTHON}"'.encode()))
         columns = MEASUREMENTS[kind](np.random.default_rng(0))
         table = np.column_stack(list(columns.values()))
         np.savetxt(folder / "data.csv", table, fmt="%.6g", delimiter=",", header=",".join(columns), comments="")

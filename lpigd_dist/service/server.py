@@ -15,6 +15,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from lpigd_dist import system
 from lpigd_dist.errors import JobError
 from lpigd_dist.job.job import Hosted
 from lpigd_dist.oracles.scratch import KEPT_VARIABLE
@@ -87,7 +88,8 @@ class _Server:
 
             collector = metrics.ServerCollector(self._accounts, dispatcher, servicer)
             stack.enter_context(metrics.exported(self._metrics, collector))
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._count_signal)
+        # Windows' event loop has no handlers of its own. The count is looked at in every tick.
+        stack.callback(signal.signal, system.TERMINATE, signal.signal(system.TERMINATE, self._count_signal))
         await self._set_up(backend)
         working = asyncio.ensure_future(asyncio.to_thread(dispatcher.run))
         try:
@@ -100,7 +102,7 @@ class _Server:
             )
             ready(url)
             await self._tend(servicer, working, lambda: self._signals > 0)
-            logger.info("Draining: running calls may finish. A second SIGTERM kills them.")
+            logger.info("Draining: running calls may finish. A second %s kills them.", system.TERMINATE.name)
             await status.enter_graceful_shutdown()
             servicer.drain()
             await self._tend(servicer, working, lambda: self._signals > 1 or not servicer.clients)
@@ -111,7 +113,7 @@ class _Server:
             for account in self._accounts.all():
                 logger.info("In all, %s", account.usage())
 
-    def _count_signal(self) -> None:
+    def _count_signal(self, *_: object) -> None:
         self._signals += 1
 
     async def _set_up(self, backend: LocalBackend) -> None:
