@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import fcntl
 import os
+import resource
 import shlex
 import shutil
 import signal
@@ -104,6 +105,11 @@ def stop_listening() -> None:
 
 def flush_compiled_prints() -> None:
     ctypes.CDLL(None).fflush(None)
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had in memory."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 # Programs

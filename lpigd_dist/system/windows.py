@@ -25,6 +25,7 @@ import ntsecuritycon
 import pywintypes
 import win32event
 import win32file
+import win32process
 
 from lpigd_dist.system import windows_keeper
 
@@ -137,6 +138,10 @@ def stop_listening() -> None:
 def flush_compiled_prints() -> None:
     for runtime in "ucrtbase", "msvcrt":  # Microsoft's compilers use the first, and MinGW often the second
         ctypes.CDLL(runtime).fflush(None)
+
+
+def peak_memory() -> int:
+    return win32process.GetProcessMemoryInfo(win32process.GetCurrentProcess())["PeakWorkingSetSize"]
 
 
 # Programs

@@ -1,8 +1,6 @@
 """What the coordinator spends as rows or parameters grow. Each fit has a fresh process, for its peak memory."""
 
 import multiprocessing
-import resource
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -11,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from lpigd_dist import system
 from lpigd_dist.bench.calls.baseline import StandIn
 from lpigd_dist.bench.calls.builders import simulator_case
 from lpigd_dist.bench.calls.case import Case, Counter, solve
@@ -56,7 +55,7 @@ def _measure(build: Callable[[], Case], judge: Callable[[Case, Array], float], w
     counter, began = Counter(case), time.process_time()
     found = solve(counter, Method(), width)
     seconds = time.process_time() - began - counter.oracle_seconds
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+    peak = system.peak_memory() >> 20
     shape = "simulator" if case.is_simulator else "gradient", len(case.problem.x), len(case.start)
     return Footprint(*shape, found.status, counter.calls, counter.rounds, seconds, peak, judge(case, found.theta))
 
