@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from lpigd_dist import system
 from lpigd_dist.errors import JobError
@@ -88,7 +88,7 @@ def _read_files(readers: dict[str, Reader], signature: Signature) -> set[str]:
     files = {reader.file for reader in readers.values()}
     for label in signature.labels.values():
         for file in (reader.for_label(signature.along[-1], label).file for reader in readers.values()):
-            if file and (PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts or "\0" in file):
+            if file and (Path(file).anchor or ".." in Path(file).parts or "\0" in file):
                 raise JobError(f"[oracle] read: the label {label!r} gives {file!r}, no file in the call's folder.")
             files.add(file)
     return set(filter(None, files))

@@ -1,17 +1,15 @@
-"""Hears what a Python model does with files, through Python's audit events and, for compiled code, Linux's inotify."""
+"""Hears what a Python model does with files, through Python's audit events."""
 
 import contextlib
-import ctypes
 import functools
 import importlib.util
 import linecache
 import os
 import re
-import struct
 import sys
 import threading
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import unquote, urlsplit
@@ -20,8 +18,6 @@ _STARTS = {"subprocess.Popen", "os.system", "os.posix_spawn"}
 _LOCKS = {"fcntl.flock", "fcntl.lockf", "os.lockf", "msvcrt.locking"}
 _EVENTS = {"open", "os.rename", "os.mkdir", "sqlite3.connect", "ctypes.dlopen", *_STARTS, *_LOCKS}
 _LOCK_NAME = re.compile(r"(?i)(?<![a-z])lock")
-IN_OPEN, IN_ONESHOT = 0x20, 0x80000000  # from sys/inotify.h
-_INOTIFY_EVENT = struct.Struct("iIII")  # watch, mask, cookie, and the length of a name, which a file's watch lacks
 
 
 class Listener(Protocol):
@@ -87,30 +83,3 @@ def _tell(listener: Listener, event: str, arguments: tuple[Any, ...]) -> None:
 
 def _creates(event: str, arguments: tuple[Any, ...]) -> bool:
     return event == "os.mkdir" or (event == "open" and bool(arguments[2] & os.O_CREAT))
-
-
-class OpenedFiles:
-    """Which of some files any process has opened. Without inotify, none seems to be."""
-
-    def __init__(self, paths: Iterable[str]) -> None:
-        self._paths: dict[int, str] = {}
-        self._descriptor = -1
-        if sys.platform == "linux" and (paths := list(paths)):
-            libc = ctypes.CDLL(None)
-            self._descriptor = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-            mask = ctypes.c_uint32(IN_OPEN | IN_ONESHOT)
-            self._paths = {libc.inotify_add_watch(self._descriptor, os.fsencode(path), mask): path for path in paths}
-
-    def take(self) -> list[str]:
-        """Those that have been opened since the last time. Each comes once."""
-        if self._descriptor < 0:
-            return []
-        try:
-            events = os.read(self._descriptor, 2 * _INOTIFY_EVENT.size * len(self._paths))
-        except BlockingIOError:
-            return []
-        return [self._paths[watch] for watch, mask, _, _ in _INOTIFY_EVENT.iter_unpack(events) if mask & IN_OPEN]
-
-    def close(self) -> None:
-        if self._descriptor >= 0:
-            os.close(self._descriptor)

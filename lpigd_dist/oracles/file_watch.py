@@ -11,10 +11,11 @@ from pathlib import Path
 from lpigd_dist import system
 from lpigd_dist.calls import Array
 from lpigd_dist.oracles.answers import Call
-from lpigd_dist.oracles.file_events import OpenedFiles, heard_by
+from lpigd_dist.oracles.file_events import heard_by
 from lpigd_dist.oracles.imports import library_folders
 from lpigd_dist.oracles.interference import Exchanges
 from lpigd_dist.oracles.protocol import CallFailed
+from lpigd_dist.system.inotify import OpenedFiles
 
 
 class FileWatch:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from pathlib import PurePosixPath
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -36,10 +36,10 @@ def _pattern(text: str) -> str:
 
 
 def _inside(name: str) -> str:
-    path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts or not path.parts:
+    path = PurePath(name)
+    if path.anchor or ".." in path.parts or not path.parts:
         raise ValueError(f"{name!r} must be a file in the call's own folder, since calls run at the same time")
-    return str(path)
+    return path.as_posix()
 
 
 def _column(column: object) -> object:

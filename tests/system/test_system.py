@@ -95,15 +95,16 @@ def test_a_worker_answers_crashes_and_is_cancelled_without_leaving_a_process(tmp
     assert [word for word in words(log) if word in ("θ", "give")] == ["θ", "θ", "give", "θ", "give"]
 
 
-def test_a_killed_owner_leaves_no_process_and_its_licence_is_returned(tmp_path):
+@pytest.mark.parametrize("victim", ["owner", "keeper"])
+def test_a_killed_owner_or_keeper_leaves_no_process(tmp_path, victim):
     oracle, log = build(write(tmp_path, {"m.py": MODEL}), simulate="m.py:Solver"), tmp_path / "log"
     (tmp_path / "recipe").write_bytes(cloudpickle.dumps((cloudpickle.dumps(oracle), calls([[2]]))))
-    with subprocess.Popen([sys.executable, "-c", OWNER], cwd=tmp_path) as owner:
-        hung_processes(log)
-        tree = [*hung_processes(log), *psutil.Process(owner.pid).children(recursive=True)]
-        owner.kill()
+    with subprocess.Popen([sys.executable, "-c", OWNER], cwd=tmp_path):
+        worker, orphan = hung_processes(log)
+        tree = [worker, orphan, keeper := worker.parent()]
+        (keeper if victim == "keeper" else keeper.parent()).kill()
     until(lambda: all(map(has_gone, tree)))
-    assert words(log)[-1] == "give"
+    assert ("give" in words(log)) == (victim == "owner")
 
 
 def test_a_file_is_locked_until_it_is_closed(tmp_path):
@@ -153,6 +154,18 @@ def test_a_spawned_call_gives_its_value_or_its_status():
 
 def test_a_name_is_written_alike_on_every_system(tmp_path):
     assert system.relative_name(tmp_path / "tables" / "a.csv", tmp_path / "job") == "../tables/a.csv"
+
+
+def test_peak_memory_is_in_bytes():
+    now = psutil.Process().memory_info().rss
+    assert now / 2 < system.peak_memory() < 500 * now
+
+
+@windows_only
+@pytest.mark.parametrize("name", ["..\\case.in", "C:case.in", "\\case.in"])
+def test_a_template_cannot_leave_the_calls_folder(name):
+    with pytest.raises(ValueError, match="own folder"):
+        build(command=["solver"], templates={name: "case.template"})
 
 
 @windows_only
