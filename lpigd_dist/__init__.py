@@ -13,21 +13,30 @@ if TYPE_CHECKING:
     from lpigd_dist.prediction import Prediction, predict
     from lpigd_dist.report.result import Result
     from lpigd_dist.solver.grid.formula import grid_weights
+    from lpigd_dist.uncertainty.comparison import Comparison, compare
+    from lpigd_dist.uncertainty.posteriors import Posterior, sample
+    from lpigd_dist.uncertainty.profiles import Profile, profile
 
     __version__: str
 
 __all__ = [
+    "Comparison",
     "JobError",
     "LpigdError",
     "OracleError",
+    "Posterior",
     "Prediction",
+    "Profile",
     "Result",
     "WorkerError",
+    "compare",
     "fit",
     "grid_weights",
     "minimize",
     "predict",
+    "profile",
     "run",
+    "sample",
 ]
 
 _MODULES = {
@@ -38,6 +47,12 @@ _MODULES = {
     "Result": "report.result",
     "Prediction": "prediction",
     "predict": "prediction",
+    "Comparison": "uncertainty.comparison",
+    "compare": "uncertainty.comparison",
+    "Posterior": "uncertainty.posteriors",
+    "sample": "uncertainty.posteriors",
+    "Profile": "uncertainty.profiles",
+    "profile": "uncertainty.profiles",
 }
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of these

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from lpigd_dist.api import Function, Location, as_result, assemble, function_tables, python_tables
-from lpigd_dist.calls import Array
+from lpigd_dist.calls import Array, Mask
 from lpigd_dist.errors import JobError
-from lpigd_dist.interruption import Interruption
 from lpigd_dist.job.arrays import Arrays, name_arrays
 from lpigd_dist.job.cells import Rows
 from lpigd_dist.job.files import read_parquet, reader_for
@@ -25,12 +24,12 @@ from lpigd_dist.job.validation import listing
 from lpigd_dist.oracles.protocol import former_fingerprint
 from lpigd_dist.report import stored_job
 from lpigd_dist.report.fitted import SUFFIXES, measurements, suffix_for, write_fitted
-from lpigd_dist.report.progress import Progress, open_progress
 from lpigd_dist.report.result import Result, number
-from lpigd_dist.report.standing import Standing
-from lpigd_dist.rounds import Rounds, Watcher, open_rounds
 from lpigd_dist.text import aligned, counted, printable
-from lpigd_dist.workers.scheduler import Load
+from lpigd_dist.uncertainty import figures
+from lpigd_dist.uncertainty.fitted import answering
+from lpigd_dist.uncertainty.forecast import BANDS, Forecast, extrapolated, forecast
+from lpigd_dist.uncertainty.posteriors import draws_for
 
 FORMAT = 1
 ACCURACY = 0.01  # of the fit's rmse: too little to show in a plot, or in the errors' first three digits
@@ -48,13 +47,27 @@ class Prediction:
     oracle_calls: int
     warnings: list[str]
     file: Path | None = None  # where the rows were written
+    stderr: Array | None = (
+        None  # of the model's value; this and the 95% bands are (rows, outputs), or None without bands
+    )
+    low: Array | None = None
+    high: Array | None = None
+    measurement_low: Array | None = None  # for a new measurement
+    measurement_high: Array | None = None
+    extrapolated: Mask | None = None  # (rows,): some input lies outside the range that was fitted
+    bands_from: str | None = None  # "covariance" or "posterior"
 
     def to_json(self) -> str:
-        figures = {name: getattr(self, name) for name in ("rmse", "bias", "fit_rmse", "oracle_calls", "warnings")}
-        return json.dumps({"format": FORMAT, "rows": len(self.values)} | figures, indent=2, allow_nan=False)
+        names = "rmse", "bias", "fit_rmse", "oracle_calls", "warnings", "bands_from"
+        return json.dumps(
+            {"format": FORMAT, "rows": len(self.values)} | {name: getattr(self, name) for name in names},
+            indent=2,
+            allow_nan=False,
+        )
 
     def __repr__(self) -> str:
         lines = [f"{counted(len(self.values), 'row')} predicted with {counted(self.oracle_calls, 'call')}"]
+        lines[0] += f", with bands from the {self.bands_from}" if self.bands_from else ""
         if any(value is not None for value in self.rmse.values()):
             columns = self.rmse, self.bias, self.fit_rmse
             cells = [
@@ -72,6 +85,8 @@ def predict(
     simulate: Function | None = None,
     job: Location | None = None,
     accuracy: float | None = None,
+    bands: bool = True,
+    posterior: Any = None,
     out: Location | None = None,
     fresh: bool = False,
     progress: bool = False,
@@ -83,6 +98,9 @@ def predict(
         otherwise give the function as `simulate`, or the job file as `job`.
     y: measurements to compare with, if they are not columns of `x`.
     accuracy: the allowed RMS interpolation error over the fit's rmse. 0 calls the oracle at each distinct row.
+    bands: also give standard errors and 95% bands, for some more calls.
+    posterior: draws to make the bands from: a `Posterior`, a (draws, parameters) array or a Parquet file. By default
+        those in the fit's folder, if `sample` converged there. False takes the robust covariance in any case.
     out: a .csv or .parquet file to write, or a folder for predicted.csv. The calls are kept in a journal beside it.
     fresh, progress: as in `run`.
     options: keys of [data], [oracle] and [run].
@@ -111,10 +129,24 @@ def predict(
                 f"model has changed, fit again, or to use the parameters anyway give --job {source.path} (job=...)."
             )
     file = None if out is None else _file_to_write(Path(out), x, len(prepared.problem.x))
-    values, calls = _run(prepared, fitted, accuracy, file and file.with_suffix(".journal"), fresh, progress)
+    problem, signature = prepared.problem, prepared.oracle.signature
+    draws, doubts = draws_for(fitted, posterior if bands else False)
+    allowed = accuracy * np.array([fitted.rmse.get(name) or 0.0 for name in problem.outputs])
+    with answering(prepared, "predicting", file and file.with_suffix(".journal"), fresh, progress) as rounds:
+        found, calls = rounds.drive(forecast(problem, fitted, allowed, bands, draws)), rounds.oracle_calls
+    outside, notes = extrapolated(problem, fitted, signature.along)
+    found = replace(found, warnings=[*notes, *doubts, *found.warnings])
     if file:
-        write_fitted(file, prepared.problem, values, prepared.oracle.signature)
-    return _compared(prepared, fitted, values, calls, file)
+        more = [
+            (f"{output}_{name}", band[:, j])
+            for j, output in enumerate(problem.outputs)
+            for name, band in found.bands.items()
+        ]
+        write_fitted(file, problem, found.values, signature, more + [("extrapolated", outside)] * bool(notes))
+        if found.bands and file.parent.absolute() == fitted.folder:
+            _show_bands(prepared, fitted, found, draws is not None)
+    prediction = _compared(prepared, fitted, found, outside, calls, file)
+    return replace(prediction, bands_from=("covariance" if draws is None else "posterior") if found.bands else None)
 
 
 def _file_to_write(out: Path, x: Any, rows: int) -> Path:
@@ -170,13 +202,30 @@ def _prepare(tables: Tables, fitted: Result, table: Path | Arrays) -> Job:
     }
     if tables.data.missing_values is None and "missing_values" in fitted.columns:
         keys["missing_values"] = tuple(fitted.columns["missing_values"])
+    given, sigma = tables.data.sigma, list[Array]()
     tables = replace(tables, data=tables.data.model_copy(update=keys))
 
+    def convert(data: DataTable) -> Rows:
+        return read_file(table, data, fitting=False) if isinstance(table, Path) else table.rows(data, fitting=False)
+
     def read(data: DataTable) -> Rows:
-        rows = read_file(table, data, fitting=False) if isinstance(table, Path) else table.rows(data, fitting=False)
-        return without_missing(rows, data, needs_outputs=False)
+        try:
+            rows = convert(data.model_copy(update={"sigma": given}))
+        except JobError:  # Only a measurement's band needs the columns of sigma. Any other fault comes again.
+            rows = convert(data)
+        rows = without_missing(rows, data, needs_outputs=False)
+        for each in given:
+            column = rows.block.cells.get(each) if isinstance(each, str) else None
+            values = (
+                np.full(len(rows.block.lines), np.nan if isinstance(each, str) else each)
+                if column is None
+                else column.to_numpy()
+            )
+            sigma.append(np.where(values > 0, values, np.nan))
+        return rows
 
     job = assemble(tables, read, measured=False)
+    job = replace(job, problem=replace(job.problem, sigma=np.column_stack(sigma) if sigma else None))
     names = [parameter.name for parameter in job.problem.parameters]
     if set(names) != set(fitted.parameters):
         raise JobError(
@@ -203,39 +252,19 @@ def _dates_as_fitted(data: DataTable, fitted: Result) -> dict[str, DateTable]:
     return dates
 
 
-@dataclass(frozen=True)
-class _Shown(Watcher):
-    rounds: Rounds
-    standing: Standing
-    display: Progress
-
-    def tick(self, load: Load) -> None:
-        self.rounds.count(self.standing)
-        self.display.update()
-
-
-def _run(
-    job: Job, fitted: Result, accuracy: float, journal: Path | None, fresh: bool, progress: bool
-) -> tuple[Array, int]:
-    """The (rows, outputs) values, and the calls that they cost."""
-    theta = np.array([fitted.parameters[parameter.name] for parameter in job.problem.parameters])
-    allowed = accuracy * np.array([fitted.rmse.get(name) or 0.0 for name in job.problem.outputs])
-    standing = Standing(job, is_fit=False)
-    with (
-        Interruption() as interruption,
-        open_progress(standing, progress) as display,
-        open_rounds(job.oracle, job.run, job.timeout, journal, fresh, job.problem.parameters) as rounds,
-    ):
-        interruption.listen()
-        from lpigd_dist.solver.inference.predict import predict as predict_rows  # with SciPy, while the workers start
-
-        rounds.forget_failures()  # with no step to shorten, they would only end this run too
-        rounds.watcher = _Shown(rounds, standing, display)
-        return rounds.drive(predict_rows(job.problem, theta, allowed, fitted.node_inputs)), rounds.oracle_calls
+def _show_bands(job: Job, fitted: Result, found: Forecast, has_draws: bool) -> None:
+    """Against the one input or the time that the rows differ in, or else against the predicted value."""
+    problem, along = job.problem, job.oracle.signature.along[:1]
+    across = (along[0], problem.along[:, 0]) if problem.along is not None else None
+    if across is None and np.count_nonzero(varies := np.ptp(problem.x, axis=0)) == 1:
+        across = problem.inputs[varies.argmax()], problem.x[:, varies.argmax()]
+    columns = found.values, measurements(problem), *(found.bands[name] for name in BANDS[1:])
+    outputs = {name: [each[:, j] for each in columns] for j, name in enumerate(problem.outputs)}
+    figures.show_bands(fitted, across, outputs, "the posterior" if has_draws else "the robust errors")
 
 
-def _compared(job: Job, fitted: Result, values: Array, calls: int, file: Path | None) -> Prediction:
-    problem = job.problem
+def _compared(job: Job, fitted: Result, found: Forecast, outside: Mask, calls: int, file: Path | None) -> Prediction:
+    problem, values = job.problem, found.values
     assert problem.y is not None
     fit_rmse = {name: fitted.rmse.get(name) for name in problem.outputs}
     residuals = measurements(problem) - values
@@ -245,4 +274,6 @@ def _compared(job: Job, fitted: Result, values: Array, calls: int, file: Path | 
     warnings = list(job.warnings)
     if fitted.status != "converged":
         warnings.append(f"The fit did not converge: its status is {fitted.status}.")
-    return Prediction(values, residuals, rmse, bias, fit_rmse, calls, warnings, file)
+    warnings += found.warnings
+    bands: dict[str, Any] = found.bands
+    return Prediction(values, residuals, rmse, bias, fit_rmse, calls, warnings, file, **bands, extrapolated=outside)

@@ -75,7 +75,7 @@ def test_predict_with_a_function():
     found = lpigd.predict(result, X[2000:], Y[2000:], simulate=decay, on="inline")
     assert np.sqrt(np.mean((found.values[:, 0] - exact) ** 2)) < 0.01 * result.rmse["y"]
     assert found.rmse["y"] == pytest.approx(np.sqrt(np.mean((Y[2000:] - exact) ** 2)), rel=0.01)
-    assert found.oracle_calls < 100
+    assert found.oracle_calls < 150
     unmeasured = lpigd.predict(result, X[2000:], simulate=decay, on="inline", accuracy=0)
     assert unmeasured.values[:, 0] == pytest.approx(exact, abs=1e-12)
     assert unmeasured.rmse == {"y": None}

@@ -21,6 +21,7 @@ from lpigd_dist.cli import (
     results,
     serve,
     theory,
+    uncertainty,
 )
 from lpigd_dist.cli.status import BAD_INPUT, FAILED, INTERRUPTED
 from lpigd_dist.errors import JobError, LpigdError
@@ -35,6 +36,9 @@ COMMANDS: list[Callable[..., None]] = [
     check.check,
     fit.fit,
     results.predict,
+    uncertainty.profile,
+    uncertainty.sample,
+    uncertainty.compare,
     results.report,
     serve.serve,
     theory.theory,

@@ -24,6 +24,8 @@ def predict(
         float | None,
         typer.Option(metavar="A", help="Allowed interpolation error over the fit's rmse: 0.01, or 0 to call each row."),
     ] = None,
+    bands: Annotated[bool, typer.Option(help="Give standard errors and 95% bands, for some more calls.")] = True,
+    posterior: Annotated[bool, typer.Option(help="Make them from DIR's posterior, if it has one.")] = True,
     job: Annotated[Path | None, typer.Option(metavar="FILE", help="The job file, if it has moved.")] = None,
     fresh: Fresh = False,
     missing: Annotated[str | None, typer.Option(metavar="RULE", help="error or drop, as in [data].")] = None,
@@ -35,11 +37,12 @@ def predict(
     cert: Cert = None,
     key: Key = None,
 ) -> None:
-    """Run the fitted model on other rows, and show its errors."""
+    """Run the fitted model on other rows, with bands, and show its errors."""
     from lpigd_dist import prediction
 
     keys: dict[str, Any] = {"on": on or None, "workers": workers, "ca": ca, "cert": cert, "key": key}
     keys |= {"missing": missing, "decimal": decimal, "encoding": encoding, "sheet": sheet, "skip_lines": skip_lines}
+    keys |= {"bands": bands, "posterior": None if posterior else False}
     out = out or (folder if folder.is_dir() else folder.parent)
     found = prediction.predict(folder, data, job=job, accuracy=accuracy, out=out, fresh=fresh, progress=True, **keys)
     print(found.to_json() if json else found, flush=True)

@@ -1,6 +1,7 @@
 """The file of fitted values and residuals, one line for each row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -22,13 +23,18 @@ def suffix_for(rows: int) -> str:
     return ".csv" if rows <= MOST_CSV_ROWS else ".parquet"
 
 
-def write_fitted(path: Path, problem: Problem, fitted: Array, signature: Signature) -> None:
-    """Write Parquet or CSV, as the suffix says. `signature` names the categories and the `along` column."""
+def write_fitted(
+    path: Path, problem: Problem, fitted: Array, signature: Signature, more: Iterable[tuple[str, np.ndarray]] = ()
+) -> None:
+    """Write Parquet or CSV, as the suffix says. `signature` names the categories and the `along` column.
+
+    `more` has further columns for the end.
+    """
     as_csv = path.suffix != ".parquet"
     text = _as_text if as_csv else str
     labels = column_labels(signature)
     table: dict[str, pl.Series] = {}
-    for name, values in _columns(problem, fitted, signature):
+    for name, values in chain(_columns(problem, fitted, signature), more):
         series = pl.Series(values, nan_to_null=True)
         header = text(name)
         if name in labels and header not in table:

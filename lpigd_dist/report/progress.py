@@ -90,7 +90,7 @@ class _Lines(Progress):
         self._printed = 0.0
         problem = standing.job.problem
         sizes = f"{counted(len(problem.x), 'row')}, {counted(len(problem.parameters), 'parameter')}"
-        self.say(f"{'fitting' if standing.is_fit else 'predicting'} {standing.job.name}: {sizes}")
+        self.say(f"{standing.verb} {standing.job.name}: {sizes}")
 
     def update(self) -> None:
         standing, usage = self._standing, self._standing.usage

@@ -19,7 +19,7 @@ from lpigd_dist.solver.problem import Iteration, Solution
 @dataclass
 class Standing:
     job: Job
-    is_fit: bool = True  # or a prediction, which has no iterations
+    verb: str = "fitting"  # or what is done after a fit, which has no iterations
     began: float = field(default_factory=time.monotonic)
     rounds: int = 0
     oracle_calls: int = 0
@@ -32,6 +32,10 @@ class Standing:
 
     def __post_init__(self) -> None:
         self._names = tuple(parameter.name for parameter in self.job.problem.parameters)
+
+    @property
+    def is_fit(self) -> bool:
+        return self.verb == "fitting"
 
     @property
     def seconds(self) -> float:

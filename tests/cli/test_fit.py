@@ -160,7 +160,7 @@ def test_predict_gives_the_model_and_its_errors_on_held_out_rows(lpigd):
     exact = size * np.exp(-rate * held["time"].to_numpy())
     figures = json.loads(lpigd("predict out held.csv --on inline --json").out)
     assert figures["rmse"]["level"] == pytest.approx(np.sqrt(np.mean((held["level"].to_numpy() - exact) ** 2)), 0.01)
-    assert figures["oracle_calls"] < 100
+    assert figures["oracle_calls"] < 150
     assert pl.read_csv("out/predicted.csv")["level_fitted"].to_numpy() == pytest.approx(exact, abs=0.005)
 
     held.select("time").write_parquet("inputs.parquet")
@@ -214,11 +214,11 @@ def test_predict_logs_the_oracles_prints_and_resumes_after_a_failure(lpigd):
     lpigd("fit tank --on inline --out out")
     Path("tank/calls").write_text("")
     Path("tank/no-licence").touch()
-    failed = lpigd("predict out tank/data.csv --on inline --accuracy 0")
+    failed = lpigd("predict out tank/data.csv --on inline --accuracy 0 --no-bands")
     assert (failed.status, "predicting tank" in failed.err, "chatter" in failed.err) == (1, True, False)
     assert "chatter" in Path("out/predicted.journal/oracle.log").read_text()
     Path("tank/no-licence").unlink()
-    again = "predict out tank/data.csv --on inline --accuracy 0 --json"
+    again = "predict out tank/data.csv --on inline --accuracy 0 --no-bands --json"
     assert json.loads(lpigd(again).out)["oracle_calls"] <= 2000 - 50 + 2  # two are the spot-check
     assert json.loads(lpigd(again).out)["oracle_calls"] <= 2
     assert json.loads(lpigd(f"{again} --fresh").out)["oracle_calls"] == 2000

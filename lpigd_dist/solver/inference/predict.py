@@ -1,6 +1,7 @@
 """A simulator's outputs at every row for one theta, from as few calls as the accuracy allows."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy
@@ -13,45 +14,90 @@ from lpigd_dist.solver.losses.link import OutputLink
 from lpigd_dist.solver.problem import Problem
 from lpigd_dist.solver.space import Space
 from lpigd_dist.solver.surrogate.interpolant import Interpolant
+from lpigd_dist.solver.surrogate.piecewise import Piecewise
 from lpigd_dist.solver.surrogate.refinement import refine_greedily
 from lpigd_dist.solver.surrogate.sites import EMPTY, Sites
+from lpigd_dist.solver.surrogate.table import NodeTable
 from lpigd_dist.solver.trajectories import own_sites, shared_sites
 from lpigd_dist.solver.tuning import TUNING
 
+# This makes the calls at some nodes, and gives a (lines, q, ...) table and each output's allowed error.
+Reader = Callable[[Indices], Asking[tuple[NodeTable, Array]]]
+
+
+@dataclass(frozen=True)
+class Interpolated:
+    cells: Piecewise
+    table: NodeTable
+
+    def at_rows(self) -> Array:
+        values = np.empty((len(self.cells.sites.rows), *self.table.data.shape[1:]))
+        for rows, part in self.cells.rows(self.table):
+            values[rows] = part
+        return values
+
 
 def predict(problem: Problem, theta: Array, accuracy: Array, known: Array | None = None) -> Asking[Array]:
-    """(n, q) outputs, with a root mean square error below `accuracy` (q,). At 0, every distinct row is called.
+    """(n, q) outputs, with a root mean square error below `accuracy` (q,). At 0, every distinct row is called."""
+    fixed = (replace(entry, start=value, fixed=True) for entry, value in zip(problem.parameters, theta, strict=True))
+    evaluations = plain_evaluations(replace(problem, parameters=tuple(fixed)))
+    return (yield from at_start(evaluations, accuracy, known)).at_rows()
+
+
+def plain_evaluations(problem: Problem) -> Evaluations:
+    """A table of the outputs as the oracle returns them."""
+    link = OutputLink.of(LOSSES["squared"], (), len(problem.outputs))
+    return Evaluations(problem, Space(problem.parameters), link, own_sites(problem, 0))
+
+
+def at_start(evaluations: Evaluations, accuracy: Array, known: Array | None) -> Asking[Interpolated]:
+    """The values at the parameters' starts.
 
     `known` has the inputs of the fit's nodes. They mark the features that it found, so the nearest rows are called.
     """
-    fixed = (replace(entry, start=value, fixed=True) for entry, value in zip(problem.parameters, theta, strict=True))
-    link = OutputLink.of(LOSSES["squared"], (), len(accuracy))
-    evaluations = Evaluations(problem, Space(tuple(fixed)), link, own_sites(problem, 0))
     if (accuracy > 0).all():
         evaluations.sites = yield from shared_sites(evaluations, 0)
-    sites, seeds = evaluations.sites, EMPTY
-    if known is not None and known.size and known.shape[1] == sites.x.shape[1]:
-        low, span = sites.x.min(axis=0), np.ptp(sites.x, axis=0) + 1e-300
-        distances, nearest = scipy.spatial.KDTree((sites.x - low) / span, balanced_tree=False).query(
-            np.clip((known - low), -span, 2 * span) / span
-        )
-        seeds = np.unique(nearest[np.isfinite(distances)])
-    return (yield from interpolate(evaluations, sites, evaluations.space.start, accuracy, seeds))
+    sites = evaluations.sites
+    return (yield from _at(evaluations, sites, evaluations.space.start, accuracy, nearest_sites(sites, known)))
 
 
 def interpolate(evaluations: Evaluations, sites: Sites, z: Array, accuracy: Array, seeds: Indices) -> Asking[Array]:
     """The (n, q) values at z, from the nodes `seeds` and as many more as the `accuracy` needs."""
-    first = 3 * TUNING.first_nodes if (accuracy > 0).all() else len(sites)
+    return (yield from _at(evaluations, sites, z, accuracy, seeds)).at_rows()
+
+
+def _at(evaluations: Evaluations, sites: Sites, z: Array, accuracy: Array, seeds: Indices) -> Asking[Interpolated]:
+    def read(nodes: Indices) -> Asking[tuple[NodeTable, Array]]:
+        yield from evaluations.fetch([(nodes, z)])
+        return evaluations[z].values, accuracy
+
+    return (yield from refined(sites, read, 3 * TUNING.first_nodes if (accuracy > 0).all() else len(sites), seeds))
+
+
+def nearest_sites(sites: Sites, known: Array | None) -> Indices:
+    if known is None or not known.size or known.shape[1] != sites.x.shape[1]:
+        return EMPTY
+    low, span = sites.x.min(axis=0), np.ptp(sites.x, axis=0) + 1e-300
+    tree = scipy.spatial.KDTree((sites.x - low) / span, balanced_tree=False)
+    distances, nearest = tree.query(np.clip((known - low), -span, 2 * span) / span)
+    return np.unique(nearest[np.isfinite(distances)])
+
+
+def refined(
+    sites: Sites, read: Reader, first: int, seeds: Indices, most: float = np.inf, validates: bool = True
+) -> Asking[Interpolated]:
+    """From `first` nodes and the `seeds`, and as many more as the accuracy needs, until there are `most`."""
     interpolant, points = Interpolant(sites, first, 0.0, np.random.default_rng(0)), EMPTY
     interpolant.include(seeds)
 
     def scaled(values: Array) -> Array:
-        return (values / accuracy)[..., None]
+        return values.reshape(*values.shape[:3], -1) / accuracy[:, None]
 
     while True:
-        yield from evaluations.fetch([(np.union1d(interpolant.wanted, points), z)])
-        table = evaluations[z].values
+        table, accuracy = yield from read(np.union1d(interpolant.wanted, points))
         interpolant.learn(table, scaled, lambda _: 0.0)
+        if len(interpolant.piecewise.nodes) >= most:
+            break
         ratios = interpolant.check(table, scaled, 1.0) * TUNING.sharp_margin / np.sqrt(sites.line_start[-1])
         indicators = [
             each.scaled(ratio)
@@ -59,10 +105,9 @@ def interpolate(evaluations: Evaluations, sites: Sites, z: Array, accuracy: Arra
         ]
         refine_greedily(interpolant.candidates(indicators, 1.0, EMPTY, 2 * TUNING.growth), 1.0, 0.0)
         if not interpolant.pending:
+            if not validates:
+                break
             interpolant.add_validation_nodes(3 * TUNING.validation_nodes)
             if not len(points := interpolant.validation_points(interpolant.rough)) and not interpolant.pending:
                 break
-    outputs = np.empty((len(sites.rows), len(accuracy)))
-    for rows, values in interpolant.piecewise.rows(table):
-        outputs[rows] = values
-    return outputs
+    return Interpolated(interpolant.piecewise, table)

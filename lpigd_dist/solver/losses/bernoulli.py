@@ -24,3 +24,6 @@ class Bernoulli(Loss):
 
     def normaliser(self, y: Array, root: Array) -> Array:
         return np.zeros(y.shape)
+
+    def quantiles(self, mean: Array, stderr: Array, shares: tuple[float, float]) -> tuple[Array, Array]:
+        return (1 - mean < shares[0]).astype(float), (1 - mean < shares[1]).astype(float)

@@ -24,3 +24,10 @@ class Poisson(Loss):
 
     def normaliser(self, y: Array, root: Array) -> Array:
         return (scipy.special.gammaln(y + 1) + y - scipy.special.xlogy(y, y)) * root
+
+    def quantiles(self, mean: Array, stderr: Array, shares: tuple[float, float]) -> tuple[Array, Array]:
+        """A mean with a gamma distribution makes the count negative binomial."""
+        mean = np.maximum(mean, 1e-12)
+        excess = np.maximum(stderr**2 / mean, 1e-6)
+        low, high = (scipy.stats.nbinom.ppf(share, mean / excess, 1 / (1 + excess)) for share in shares)
+        return low, high

@@ -49,6 +49,10 @@ class Loss:
         """What `Terms.loss` lacks of minus the log-likelihood, for measurements that are not censored."""
         return np.log(self.area / root)
 
+    def quantiles(self, mean: Array, stderr: Array, shares: tuple[float, float]) -> tuple[Array, Array]:
+        """Of a new measurement whose mean is uncertain. Only a loss without a scale has to give them."""
+        raise NotImplementedError
+
 
 def minus_log_square(u: Array) -> tuple[Array, Array]:
     """-log u² and its slope. An interpolated u may dip below zero, where only its size means anything."""

@@ -1,0 +1,1 @@
+"""Profiles, posteriors and bands, on a surrogate in both the inputs and the parameters."""
