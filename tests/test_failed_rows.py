@@ -48,6 +48,16 @@ def test_rows_that_always_fail_are_dropped_and_listed_and_no_finished_call_is_ma
     assert max(finished.values()) == 1
 
 
+def test_scattered_failures_in_a_large_table_cost_less_than_calling_every_row():
+    x, y = rows(5000)
+    bad = set(x[::3])
+    result = fit(x, y, lambda time, theta: time in bad, max_calls=5000)
+    assert result.failed_rows
+    assert set(x[result.failed_rows]) <= bad
+    assert "never called are kept" in result.warnings[0]
+    assert_fits(result, np.delete(x, result.failed_rows), np.delete(y, result.failed_rows))
+
+
 def test_the_default_error_names_the_rows_that_failed_and_the_key():
     x, y = rows(6)
     with pytest.raises(OracleError, match=r'(?s)no steady state.*rows 1, 4\. .*failed_rows = "drop"'):

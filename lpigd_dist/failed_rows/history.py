@@ -19,6 +19,8 @@ from lpigd_dist.workers.gather import Gather, take_replies
 
 Place = tuple[bytes, bytes]  # This is a call's x and its trajectory.
 
+TESTING = "failed rows: a test of where the oracle fails"
+
 
 class CallHistory:
     def __init__(self, problem: Problem, method: Method) -> None:
@@ -28,13 +30,14 @@ class CallHistory:
             if problem.y is None
             else OutputLink.of(LOSSES[method.loss], problem.transform, problem.y.shape[1])
         )
-        self.rounds: list[tuple[Calls, Replies]] = []  # These are kept only if another solver may need them.
+        self.for_solver: list[tuple[Calls, Replies]] = []  # These leave out the tests, whose sites are no nodes.
+        self._rounds: list[tuple[Calls, Replies]] = []  # These are kept only where rows may be dropped.
         self.successes = 0
         self.failures: dict[tuple[Place, bytes], Failure] = {}  # The second key is theta.
         self.failed: list[Place] = []  # These are of the last round, as are the next.
         self.skipped: list[Place] = []
         self._worked: set[Place] = set()
-        self._answers: dict[tuple[Place, bytes], tuple[int, int]] = {}  # This says where `rounds` has a call.
+        self._answers: dict[tuple[Place, bytes], tuple[int, int]] = {}  # This says where `_rounds` has a call.
 
     @cached_property
     def sites(self) -> Sites:
@@ -53,6 +56,7 @@ class CallHistory:
         if self._problem.drops_failed_rows and not calls.repeat:
             needs_all = calls.needs_all and all(place in self._worked for place, _ in keys)
             replies = yield from self._once(replace(calls, needs_all=needs_all), keys)
+            self.for_solver += [(calls, replies)] if calls.reason != TESTING else []
         else:
             replies = yield calls
         failures, self.failed, self.skipped = failures_in(self._problem, self._reading, calls, replies), [], []
@@ -69,16 +73,16 @@ class CallHistory:
         if len(new := np.flatnonzero(known[:, 0] < 0)):
             rest = calls.take(new) if len(new) < len(calls) else calls
             replies = yield rest
-            known[new] = np.column_stack([np.full(len(new), len(self.rounds)), np.arange(len(new))])
+            known[new] = np.column_stack([np.full(len(new), len(self._rounds)), np.arange(len(new))])
             skipped = {call for call, failure in replies.failures.items() if failure.kind == "skipped"}
             self._answers.update(
-                {keys[i]: (len(self.rounds), call) for call, i in enumerate(new) if call not in skipped}
+                {keys[i]: (len(self._rounds), call) for call, i in enumerate(new) if call not in skipped}
             )
-            self.rounds.append((rest, replies))
-        gather = Gather(calls, self.rounds[0][1].values.shape[1])
+            self._rounds.append((rest, replies))
+        gather = Gather(calls, self._rounds[0][1].values.shape[1])
         for index in np.unique(known[:, 0]):
             served = np.flatnonzero(known[:, 0] == index)
-            gather.put(served, take_replies(*self.rounds[index], known[served, 1]))
+            gather.put(served, take_replies(*self._rounds[index], known[served, 1]))
         return gather.replies()
 
     def failing(self, ids: Indices, theta: Array) -> Asking[Indices]:
@@ -109,9 +113,9 @@ class CallHistory:
         return chosen
 
     def _calls(self, ids: Indices, theta: Array) -> Calls:
-        sites, reason = self.sites, "failed rows: a test of where the oracle fails"
+        sites = self.sites
         along = None if sites.along is None else tuple(sites.along[family] for family in sites.family[ids])
-        return Calls(sites.x[ids], theta[None], np.zeros(len(ids), np.intp), along, reason=reason)
+        return Calls(sites.x[ids], theta[None], np.zeros(len(ids), np.intp), along, reason=TESTING)
 
     @cached_property
     def _site_places(self) -> list[Place]:

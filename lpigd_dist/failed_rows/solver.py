@@ -46,7 +46,7 @@ class RowDroppingSolver:
         paths: Iterable[tuple[Array, Array]] = (),
     ) -> None:
         self._problem, self._method, self._width, self._shards = problem, method, width, shards
-        self._earlier, self._paths = earlier, paths
+        self._earlier = earlier
         self._solver = Solver(problem, method, width, shards, earlier, paths)
         self._kept = np.ones(len(problem.x), bool)
         self._history = CallHistory(problem, method)
@@ -84,14 +84,16 @@ class RowDroppingSolver:
             fitted = np.full((len(kept), fitted.shape[1]), np.nan)
             fitted[kept] = solution.fitted
         warning = f"Dropped {len(rows):,} of {len(kept):,} rows at which the oracle always failed: {_listed(rows, 20)}."
-        if len(self._history.sites) > ALL_TRIED:
+        if not self._history.has_worked(np.setdiff1d(np.arange(len(self._history.sites)), self._dropped)).all():
             warning += " Rows at which it was never called are kept."
         return replace(solution, fitted=fitted, failed_rows=tuple(rows), warnings=(warning, *solution.warnings))
 
     def _begin_again(self) -> None:
-        kept, earlier = ~self._history.rows(self._dropped), chain(self._earlier, self._history.rounds[:])
+        kept, earlier = ~self._history.rows(self._dropped), chain(self._earlier, self._history.for_solver[:])
         problem = self._problem.with_rows(kept).started_at(self._theta)
-        self._solver = Solver(problem, self._method, self._width, self._shards, earlier, self._paths)
+        # A path that ends here has the new solver take over the nodes that have worked.
+        paths = [(self._theta, self._theta)]
+        self._solver = Solver(problem, self._method, self._width, self._shards, earlier, paths)
         self._kept, self._begun = kept, self._theta
 
     def _search(self) -> Steps:
@@ -141,7 +143,8 @@ class RowDroppingSolver:
         sites = self._history.sites
         ids = np.setdiff1d(np.arange(len(sites)), self._dropped)
         ids = ids[~self._history.has_worked(ids)]
-        if len(sites) <= ALL_TRIED or not len(ids) or not sites.x.size:
+        # Scattered failures may spoil one beginning after another. Trying all sites then at most doubles the cost.
+        if len(sites) <= ALL_TRIED or len(ids) <= self._history.successes or not sites.x.size:
             return ids
         x = sites.x / (np.ptp(sites.x, axis=0) + 1e-300)
         distances, _ = scipy.spatial.KDTree(x[failed]).query(x[ids])
