@@ -115,7 +115,7 @@ class RowDroppingSolver:
 
     def _set_aside(self, ids: Indices, successes: int) -> Asking[bool]:
         """Test these sites, and look for more that fail. The history had so many `successes` before they were met."""
-        history, before = self._history, self._dropped
+        history, before, least = self._history, self._dropped, NEIGHBOURS
         while len(ids):
             for theta in self._theta, self._start:
                 ids = yield from history.failing(ids, theta)
@@ -124,7 +124,8 @@ class RowDroppingSolver:
             if history.successes == successes and not (yield from self._works_somewhere()):
                 raise self._error(ids[0], self._start, "It fails at every row that was tried, so none is dropped.")
             self._dropped, successes = np.union1d(self._dropped, ids), history.successes
-            ids = self._untried_near(ids)
+            # The search grows while most of its sites fail, and otherwise dies out.
+            ids, least = self._untried_near(ids, max(least, 2 * len(ids))), 0
         return self._dropped is not before
 
     def _works_somewhere(self) -> Asking[bool]:
@@ -138,7 +139,7 @@ class RowDroppingSolver:
             ids, theta = ids[:FIRST_TRIED], self._theta
         return len((yield from history.failing(ids, theta))) < len(ids)
 
-    def _untried_near(self, failed: Indices) -> Indices:
+    def _untried_near(self, failed: Indices, count: int) -> Indices:
         """Failures tend to fill a region, which this covers in a few rounds of growing size."""
         sites = self._history.sites
         ids = np.setdiff1d(np.arange(len(sites)), self._dropped)
@@ -148,7 +149,7 @@ class RowDroppingSolver:
             return ids
         x = sites.x / (np.ptp(sites.x, axis=0) + 1e-300)
         distances, _ = scipy.spatial.KDTree(x[failed]).query(x[ids])
-        return np.sort(ids[np.argsort(distances, kind="stable")[: max(NEIGHBOURS, 2 * len(failed))]])
+        return np.sort(ids[np.argsort(distances, kind="stable")[:count]])
 
     def _review(self) -> Asking[bool]:
         """Try the rows that were set aside at other thetas. True if some work at the answer, and so come back."""
