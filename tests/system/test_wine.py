@@ -178,10 +178,10 @@ def test_an_executable_that_crashes_or_runs_out_of_time_leaves_its_folder_and_no
 
 FMU = """
 from pathlib import Path
-from tests.oracles.asking import build, signature, values
+from tests.oracles.asking import build, calls, signature
 for name in "many.fmu", "once.fmu":
-    oracle = build(Path.cwd(), signature("", "y", "k", "t"), fmu=name)
-    print(*(row[0] for row in values(oracle, x=[[], []], theta=[1], along=[[[1]], [[2]]])))
+    with build(Path.cwd(), signature("", "y", "k", "t"), fmu=name).open() as evaluate:
+        print(*(evaluate(calls([[]], [1], [[[time]]])).values.item() for time in (1, 2)))
 """
 
 
@@ -213,3 +213,21 @@ def test_a_fit_on_ray_says_that_there_is_none(tmp_path):
     with start(WINDOWS, job(tmp_path), *FIT, "--on", "ray") as process:
         assert "Ray is not installed" in process.communicate()[1]
     assert process.returncode == 2
+
+
+# Without a console, no other process can send the signal.
+BREAK = """
+import signal
+from pathlib import Path
+from lpigd_dist.job.load import load_hosted
+from lpigd_dist.service.listening import ServeSettings
+from lpigd_dist.service.server import serve
+hosted = load_hosted(Path("job.toml"), workers=1)
+serve(hosted, ServeSettings("127.0.0.1:0"), lambda _: signal.raise_signal(signal.SIGBREAK))
+print("drained")
+"""
+
+
+def test_the_signal_of_ctrl_break_drains_a_server(tmp_path):
+    assert run(WINDOWS, job(tmp_path), "-c", BREAK).split() == ["drained"]
+    assert_all_end(tmp_path)
