@@ -182,7 +182,7 @@ class LeastSquares(Objective[Quadratic]):
             self.iterate.model,
             self.setting.eagerness,
         )
-        gradient = gradient or self.careful
+        asked, gradient = gradient, gradient or self.careful
         nodes = np.union1d(wanted.jacobians, self.jacobian_nodes) if gradient else wanted.jacobians
         # Workers that would idle take probes for the Jacobians that the next round will want.
         probes = max(round(eagerness * len(z)), (self.setting.width - 2) // len(nodes), len(z) * gradient)
@@ -201,7 +201,13 @@ class LeastSquares(Objective[Quadratic]):
         there = self._summation.trial(
             summed, z, replace(self._data, values=values), NodeTable(columns.lines, columns.data[..., : len(z)])
         )
-        trial = TrialStep(z, there.loss - model.loss, there.gradient)
+        # Unless it has asked for the gradient there, an optimiser compares the trial with its own Jacobians.
+        compared = (
+            there
+            if asked == gradient
+            else self._summation.trial(summed, z, replace(self._data, values=values), self._data.jacobians)
+        )
+        trial = TrialStep(z, there.loss - model.loss, compared.gradient)
         if not trial.rise < TUNING.wild_rise * abs(model.loss):
             self.jacobians.forget(z)
         elif self.careful:

@@ -170,7 +170,11 @@ class Summation:
         clean = (noise <= TUNING.clean_oracle * self._outputs.sizes.signal) | (
             noise <= 1e-14 * self._outputs.sizes.level
         )
-        floor = rule.typical(TUNING.surprising * noise * clean) + 1e-15 * signal
+        # Residuals that double precision cannot resolve to the tolerance count as none.
+        unresolved = (
+            (noise <= 1e-14 * self._outputs.sizes.level) * np.sqrt(len(self._space)) / self._setting.method.tolerance
+        )
+        floor = rule.typical(TUNING.surprising * noise * clean * np.maximum(unresolved, 1.0)) + 1e-15 * signal
         interpolated = (own < TUNING.clean_oracle / 10 * signal) & (not summed.weights.exact)
         if interpolated.any():  # Residuals that vanish at the nodes are only the interpolant's.
             interpolated &= rule.typical(self._misfit(values, columns)) < floor + EXACT * signal

@@ -30,6 +30,17 @@ def trust_region_step(model: Quadratic, radius: float, walls: tuple[Array, Array
     return move
 
 
+def corrected(model: Quadratic, trial: TrialStep, radius: float) -> tuple[Array, float]:
+    """A trial's end, brought back to the floor of a curved valley, and the rise of the loss that is expected there.
+
+    This is the second-order correction: a step on the part of the trial's gradient that the model did not foresee.
+    """
+    miss = trial.gradient - model.gradient - model.root.T @ (model.root @ (trial.z - model.z))
+    damping = model.damping(radius, ~model.held) if not model.held.all() else np.zeros(len(miss))
+    move = replace(model, z=trial.z, gradient=miss).minimum(damping)
+    return trial.z + move, trial.rise + trial.gradient @ move + model.length(move) ** 2 / 2
+
+
 def next_radius(radius: float, length: float, gain: float) -> float:
     """After a step of this `length`, whose decrease was `gain` times the predicted one."""
     if gain < POOR:
@@ -76,14 +87,21 @@ class GaussNewton(Optimizer):
             if blocked.any() and not blocked.all():
                 self._walls = low, high
                 return refusal
+        if trial and -trial.rise + model.slack(move) < POOR * predicted:
+            end, rise = corrected(model, trial, self.radius)
+            if -rise > predicted / 2 and np.linalg.norm((end - trial.z) / model.sizes) < length / 2:
+                trial = min(trial, (yield from trials.trial(end)) or trial, key=lambda each: each.rise)
         gain = (model.slack(move) - trial.rise) / predicted if trial else -np.inf
         self.radius = next_radius(self.radius, length, gain)
+        self._crossing = self._crossing & (gain > ENOUGH)
         return trial if gain > ENOUGH else replace(trial or refusal, steps=0)
 
     def _guarded(self, model: Quadratic, move: Array) -> Array:
-        """A parameter goes to zero or beyond only if the step before has wanted that too."""
+        """A parameter goes to zero or beyond only if the step before has wanted that too, and was taken."""
         z, space = model.z, model.space
-        crossing = (z * (z + move) <= 0) & (np.abs(z) * model.axes.lengths > TUNING.near) & ~space.log
+        crossing = (
+            (z * (z + move) <= 0) & (np.abs(z) * model.axes.lengths > min(TUNING.near, model.distance / 2)) & ~space.log
+        )
         guarded, self._crossing = crossing & ~self._crossing & (TUNING.zero_guard > 0), crossing
         if not guarded.any():
             return move
