@@ -22,7 +22,6 @@ class Tuning:
     patience: int = 8  # After this many idle steps, more of them will not help.
     least_gain: float = 0.01  # A smaller fall of the log-likelihood is no progress.
     slowest_rate: float = 0.9  # A last stretch that seems slower is more likely an error in the Jacobian.
-    least_mismatch: float = 0.5  # Values and Jacobians have their own cells, so loss and gradient disagree by this.
     race_steps: int = 40  # One of several starts gets no more, as it is then far behind.
 
     # How calls are traded for rounds.
@@ -96,7 +95,6 @@ class Tuning:
     largest_decay_move: float = 1.5  # Fisher scoring overshoots beyond this.
     scoring_steps: int = 6  # The decay starts from its last value, so a few are enough.
     settled_gain: float = 0.2  # A smaller gain in log-likelihood is not worth another step.
-    costly_nodes: int = 80  # With more nodes, a step costs so much that it has to gain more.
     lost_freedom: float = 2.0  # Fitting the decay makes a few nodes look smoother than the function is.
 
     # A cell's shape: surrogate/region.py and surrogate/cell.py.

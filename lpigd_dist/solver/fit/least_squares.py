@@ -128,9 +128,8 @@ class LeastSquares(Objective[Quadratic]):
         )
         self._data = self._node_data(linearisation)
         errors = self.surrogate.error(self._data, summed.sums)
-        mismatch = errors.from_jacobian + (
-            0.0 if weights.exact else max(TUNING.least_mismatch * (not self.careful), 2 * errors.total)
-        )
+        # Values and Jacobians have their own cells, so the loss and its gradient disagree by this much.
+        mismatch = errors.from_jacobian + 2 * errors.total * (not weights.exact)
         model = replace(summed.model, mismatch=mismatch)
         self.iterate = Iterate(model, weights, errors, z, model.distance)
         reach = float(np.hypot(model.reach, self.tolerance() / TUNING.jacobian_accuracy / 2))

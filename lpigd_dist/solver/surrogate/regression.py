@@ -80,7 +80,8 @@ def regress(frame: Frame, x: Array, values: Array, noise: float, decay: Array, s
     The columns share it, so the largest have the most say. `noise` is the norm of the noise in one node's values.
     """
     evidence = _Evidence(frame, frame(x), values, noise)
-    best, settled = evidence.regression(decay), TUNING.settled_gain * max(len(x) / TUNING.costly_nodes, 1.0) ** 2
+    # With many nodes a step costs so much that it has to gain more.
+    best, settled = evidence.regression(decay), TUNING.settled_gain * max(5 * len(x) / TUNING.most_cell_nodes, 1.0) ** 2
     for _ in range(steps if evidence.spread > 1e-140 else 0):
         move, promised = evidence.scoring_step(best)
         if promised < settled:
