@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from lpigd_dist.calls import Array, Indices
-from lpigd_dist.solver.asking import Asking
+from lpigd_dist.solver.asking import Asking, alongside
 from lpigd_dist.solver.derivatives.differences import Differences
 from lpigd_dist.solver.derivatives.jacobians import Jacobians, Linearisation, SuppliedJacobians
 from lpigd_dist.solver.derivatives.noise import measure_noise
@@ -44,6 +44,7 @@ class LeastSquares(Objective[Quadratic]):
         self.resized = np.zeros(len(start), bool)  # Long steps have found these parameters a larger size.
         self._noise_measured_at = TUNING.noise_nodes  # There were this many nodes with Jacobians then.
         self.summed: Summed | None = None
+        self._exploring = False
         self._cuts: deque[tuple[Array, Array]] = deque(maxlen=len(start) + 3)
         self._rates: deque[float] = deque([0.0], maxlen=2)  # Each step has left this share of itself to the next.
         self._step: Array | None = None  # This led here, if it was the model's whole step.
@@ -69,8 +70,9 @@ class LeastSquares(Objective[Quadratic]):
         super().accept(trial)
 
     def explore(self) -> Asking[bool]:
-        self.careful = False
-        return (yield from LongSteps(self).take())
+        self.careful, self._exploring = False, True
+        moved, self._exploring = (yield from LongSteps(self).take()), False
+        return moved
 
     def measure_noise(self) -> Asking[bool]:
         self._noise_measured_at = max(len(self.jacobian_nodes), self._noise_measured_at)
@@ -185,16 +187,16 @@ class LeastSquares(Objective[Quadratic]):
         nodes = np.union1d(wanted.jacobians, self.jacobian_nodes) if gradient else wanted.jacobians
         # Workers that would idle take probes for the Jacobians that the next round will want.
         probes = max(round(eagerness * len(z)), (self.setting.width - 2) // len(nodes), len(z) * gradient)
-        if (
-            probes
-            and self.jacobians.improve(z, TUNING.jacobian_accuracy * self.tolerance(), probes)
-            and probes >= len(z)
-            and not gradient
-        ):
-            self.jacobians.validate(z)
-        yield from self.jacobians.fetch(
-            z, WantedNodes(np.union1d(wanted.values, summed.weights.nodes), nodes, wanted.tested)
+        probes *= not self._exploring
+        # A probe is no shorter than the next step needs, which keeps it clear of noise that is not yet measured.
+        goal = TUNING.jacobian_accuracy * max(
+            self.tolerance(), model.distance / TUNING.look_ahead ** (not self.iterate.suspects_noise)
         )
+        if probes and self.jacobians.improve(z, goal, probes) and probes >= len(z) and not gradient:
+            self.jacobians.validate(z)
+        needs = WantedNodes(np.union1d(wanted.values, summed.weights.nodes), nodes, wanted.tested)
+        noise = [self.measure_noise()] if eagerness and self.iterate.suspects_noise else []
+        yield from alongside([*noise, self.jacobians.fetch(z, needs)])
         values = self.evaluations[z].values
         columns = self.jacobians.linearise(z, nodes).columns if gradient else self._data.jacobians
         there = self._summation.trial(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lpigd_dist.calls import Array, Indices, Mask
-from lpigd_dist.solver.asking import Asking
+from lpigd_dist.solver.asking import Asking, alongside
 from lpigd_dist.solver.fit.exploration import DECADES, other_decades, other_rows
 from lpigd_dist.solver.optimize.models import Quadratic
 from lpigd_dist.solver.optimize.protocol import TrialStep
@@ -82,8 +82,12 @@ class LongSteps:
         weak, found = self._weak & ~space.has_prior, dict[int, list[Array]]()
         for sides in ((0,), (-1, 1)):
             points: list[Array] = []
-            for j, side in ((j, side) for j in np.flatnonzero(weak).tolist() if j not in found for side in sides):
-                if some := (yield from other_decades(self._evaluations, self._sizes, z, j, nodes, side, self._shows)):
+            ways = [(j, side) for j in np.flatnonzero(weak).tolist() if j not in found for side in sides]
+            searches = [
+                other_decades(self._evaluations, self._sizes, z, j, nodes, side, self._shows) for j, side in ways
+            ]
+            for (j, _), some in zip(ways, (yield from alongside(searches)), strict=True):
+                if some:
                     found[j], points = [*found.get(j, []), some[0]], points + some
             if best := (yield from self._best(points)):
                 return self._jump(best)
@@ -148,7 +152,10 @@ class LongSteps:
 
     def _best(self, points: list[Array]) -> Asking[TrialStep | None]:
         """The lowest of these, if it is a real gain once the other parameters have followed."""
-        best, lowest = None, -self._least_gain()
+        best, lowest, nodes = None, -self._least_gain(), self._objective.iterate.weights.nodes
+        yield from self._evaluations.succeeds(
+            [(nodes, self._space.snapped(point)) for point in points]
+        )  # In one round.
         for point in points:
             if trial := (yield from self._objective.trial(point)):
                 self._objective.jacobians.forget(trial.z)

@@ -98,9 +98,14 @@ def _good_enough(state: FitState) -> bool:
 
 
 def _preliminaries(state: FitState) -> list[Decision]:
+    # Many workers measure the noise in the round of the next step, if that step is a sure one.
+    with_step = state.eagerness > 0 and not state.idle_steps and state.distance > max(state.derivative_error, 1)
     return _those(
         (state.outgrown_sample, Decision(Action.WIDEN, "the sample can tell no more")),
-        (state.suspects_noise and not state.jumps, Decision(Action.MEASURE_NOISE, "the oracle may be noisy")),
+        (
+            state.suspects_noise and not (state.jumps or with_step),
+            Decision(Action.MEASURE_NOISE, "the oracle may be noisy"),
+        ),
         (
             state.wants_derivatives,
             Decision(
