@@ -123,7 +123,9 @@ class Stencil:
         essential, left, dropped = 1e-12 * np.sum(self._whiten**2, axis=0), droppable.copy(), list[int]()
         while (left := left & (np.diag(precision) > essential)).any():
             rises = np.where(left, np.sum(effects**2, axis=1) / np.maximum(np.diag(precision), 1e-150), np.inf)
-            point = int(np.argmin(rises if len(left) - len(dropped) > most else rises / (worth + 1e-300)))
+            point = int(
+                np.argmin(rises if len(left) - len(dropped) > most else np.log(rises + 1e-300) - np.log(worth + 1e-300))
+            )
             if rises[point] >= worth[point] and len(left) - len(dropped) <= most:
                 break
             share = precision[point] / precision[point, point]

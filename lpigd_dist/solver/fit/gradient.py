@@ -315,15 +315,11 @@ class GradientObjective(Objective[Scatter]):
 
     def _fades(self) -> bool:
         """Whether theta keeps running outward, while every row's gradient dies away."""
-        outward = [move @ (self.z / self._sizes.at(self.z) ** 2) for move, _ in self._moves][-3:]
-        return bool(
-            len(outward) == 3
-            and sum(outward) > 3 * TUNING.unsettled_step
-            and min(outward) > 0
-            and self._levels[-1] < min(TUNING.least_effect * max(self._levels), *self._levels[-3:-1])
-            and self._levels[-1] < self._levels[-3] / 2
-            and self.setting.method.epsilon is None
-        )
+        outward = [move @ (self.z / self._sizes.at(self.z) ** 2) for move, _ in self._moves][-TUNING.patience :]
+        levels = self._levels[-TUNING.patience :]
+        running = len(outward) == TUNING.patience and min(outward) > 0 and np.mean(outward) > TUNING.unsettled_step
+        dying = running and levels[-1] < min(TUNING.least_effect * max(self._levels), *levels[-4:-1], levels[-3] / 2)
+        return bool(dying and self.setting.method.epsilon is None)
 
     def _summed_at(self, weights: GradientWeights, z: Array) -> Asking[Array | None]:
         try:

@@ -1,5 +1,6 @@
 """The search from one start: look, decide, act."""
 
+from collections import deque
 from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,7 @@ class Search:
         self._failures, self._derivative_error = 0.0, np.inf
         self._stuck, self._tried = False, frozenset[Action]()
         self._gained, self._least_distance, self._refused = 0.0, np.inf, (0.0, 0.0)
+        self._visited: deque[bytes] = deque(maxlen=TUNING.patience)
         self._validated_at, self._validated_gradient = objective.z, 0 * objective.z
 
     def run(self) -> Run:
@@ -148,6 +150,9 @@ class Search:
             return self._optimizer.counted and self.steps <= (self._method.iterations or 0)
         self._count(trial)
         if trial.steps:
+            # Coarse nodes can make each of two points look lower than the other.
+            self._stuck |= self._optimizer.quadratic and trial.z.tobytes() in self._visited
+            self._visited.append(trial.z.tobytes())
             objective.accept(trial)
             if decision.validate:
                 self._validated_at, self._validated_gradient = trial.z, trial.gradient

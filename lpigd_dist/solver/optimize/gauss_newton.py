@@ -38,7 +38,7 @@ def corrected(model: Quadratic, trial: TrialStep, radius: float) -> tuple[Array,
     miss = trial.gradient - model.gradient - model.root.T @ (model.root @ (trial.z - model.z))
     damping = model.damping(radius, ~model.held) if not model.held.all() else np.zeros(len(miss))
     move = replace(model, z=trial.z, gradient=miss).minimum(damping)
-    return trial.z + move, trial.rise + trial.gradient @ move + model.length(move) ** 2 / 2
+    return trial.z + move, float(trial.rise + trial.gradient @ move + model.length(move) ** 2 / 2)
 
 
 def next_radius(radius: float, length: float, gain: float) -> float:

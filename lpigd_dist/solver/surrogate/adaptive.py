@@ -34,6 +34,7 @@ class AdaptiveSurrogate:
         self._values = Interpolant(self.sites, self._first, setting.eagerness, self._rng)
         self._interpolants, self._validation_points = [self._values], EMPTY
         self._indicators: list[Indicator] = []
+        self._scan, self._influential = Scan(self.sites), EMPTY
         sampled = len(self.sites) > SAMPLED_ABOVE and not len(self._values.piecewise.exact)
         self._limit = KEPT_SITES if sampled else len(self.sites)
 
@@ -55,6 +56,11 @@ class AdaptiveSurrogate:
         """A smaller miss is no reason to look closer. A small one can betray a large feature at any tolerance."""
         tolerance = min(self._setting.method.tolerance, TUNING.loosest_validation)
         return max(TUNING.material_miss * tolerance * typical, TUNING.beyond_noise * noise)
+
+    def _sparse_effects(self, lines: Indices, effects: Array) -> Indices:
+        """For each parameter that acts at few of these lines, the site where it acts most. `effects` is (lines, p)."""
+        sparse = np.median(effects, axis=0) < TUNING.sparse_effect * effects.max(axis=0)
+        return np.unique(self.sites.owners(lines[effects.argmax(axis=0)[sparse]]))
 
     def _with_margin(self, indicators: list[Indicator], ratios: Array) -> list[Indicator]:
         margin = TUNING.sharp_margin if self._values.sharp else TUNING.margin
@@ -92,6 +98,7 @@ class AdaptiveGradients(AdaptiveSurrogate):
         moments, rank = self._weights.moments, data.whiten.shape[1] if data.whiten.ndim else len(data.noise)
         least_miss = self._least_miss(sqrt(rank / len(self.sites.rows)), data.scaled_noise)
         ratios = self._values.check(data.values, data.scaled, least_miss)
+        self._influential = self._sparse_effects(data.values.lines, np.abs(data.values.data))[: TUNING.noise_nodes]
         indicators = self._with_margin(self._values.indicators(data.values, data.scaled, moments, ONE), ratios)
         noises = [float(exposure(second, ONE)[0]) * data.scaled_noise**2 for second in moments.second]
         variance = max(noises[-1] + self._value_variance(indicators, 1.0), sum(noises))
@@ -103,10 +110,11 @@ class AdaptiveGradients(AdaptiveSurrogate):
         return self._pending
 
     def validate(self) -> bool:
-        self._values.add_validation_nodes(TUNING.validation_nodes)
-        self._validation_points = np.union1d(
-            self._validation_points, self._values.validation_points(self._values.rough)
-        )
+        values = self._values
+        around = EMPTY if values.validated else self._scan.neighbours(self._influential, TUNING.sharp_corners, True)
+        values.add_validation_nodes(TUNING.validation_nodes)
+        points = np.union1d(np.setdiff1d(around, values.wanted), values.validation_points(values.rough))
+        self._validation_points = np.union1d(self._validation_points, points)
         return self._pending or bool(len(self._validation_points))
 
 
@@ -117,9 +125,8 @@ class AdaptiveSimulator(AdaptiveSurrogate):
         super().__init__(setting, -(-(len(setting.space) + 2) // numbers))  # The nodes give more numbers than p.
         self._jacobians = Interpolant(sites, self._first, setting.eagerness, self._rng)
         self._interpolants.append(self._jacobians)
-        self._measured, self._scan, self._residuals = measured.take(sites.rows), Scan(sites), np.zeros((0, 1))
+        self._measured, self._residuals = measured.take(sites.rows), np.zeros((0, 1))
         self._jacobian_indicators: list[Indicator] = []
-        self._influential = EMPTY
         self._tested, self._rank, self._free_jacobians = EMPTY, 1, False
 
     def wanted(self) -> WantedNodes:
@@ -145,7 +152,8 @@ class AdaptiveSimulator(AdaptiveSurrogate):
     def error(self, data: SimulatorData, sums: Sums) -> SurrogateError:
         found: Sensitivities = sums.detail
         self._residuals, self._rank = found.residuals, max(data.whiten.shape[1], 1)
-        ratios, self._influential = self._checked(data), self._sparse_effects(data)
+        effects = np.abs(data.jacobians.data * data.importance[:, None]).max(axis=1)
+        ratios, self._influential = self._checked(data), self._sparse_effects(data.jacobians.lines, effects)
         values = self._values.indicators(data.values, lambda f: f[..., None], found.values, data.whiten)
         jacobians = self._jacobians.indicators(data.jacobians, lambda J: J @ data.whiten, found.jacobians, ONE)
         self._jacobian_indicators = jacobians = self._with_margin(jacobians, ratios[1])
@@ -191,12 +199,6 @@ class AdaptiveSimulator(AdaptiveSurrogate):
             tested = np.concatenate([self._tested, values.wanted if rough else new, rim])
             self._tested = np.setdiff1d(tested, self._jacobians.wanted)
         return self._pending or bool(len(self._validation_points) or len(self._tested))
-
-    def _sparse_effects(self, data: SimulatorData) -> Indices:
-        """For each parameter that acts at few of the nodes, the one where it acts most."""
-        effects = np.abs(data.jacobians.data * data.importance[:, None]).max(axis=1)
-        sparse = np.median(effects, axis=0) < TUNING.sparse_effect * effects.max(axis=0)
-        return np.unique(self.sites.owners(data.jacobians.lines[effects.argmax(axis=0)[sparse]]))
 
     def _checked(self, data: SimulatorData) -> tuple[Array, Array]:
         """By what factors the validation points raise each cell's error, in the values and in the Jacobians."""

@@ -34,13 +34,14 @@ class Scan:
                 taken.append(members[np.argmax(np.sign(score) * residuals[members, column])])
         return np.array(taken[known:], np.intp) if windows else EMPTY
 
-    def neighbours(self, ids: Indices, count: int) -> Indices:
+    def neighbours(self, ids: Indices, count: int, always: bool = False) -> Indices:
         """The sites nearest to these, among those with the same values of the discrete inputs first.
 
         An effect on one value of such an input fills no corner of a cell, so other validation points would miss it.
+        Without such an input they are needed only where no residuals can be scanned, which `always` says.
         """
         found, discrete = [EMPTY], [2 * fine.max() < min(len(fine), PAIR_BINS**2) for fine, _ in self._bins]
-        for site in ids if any(discrete) else ():
+        for site in ids if always or any(discrete) else ():
             steps = np.array([np.abs(fine - fine[site]) for fine, _ in self._bins])
             spans, other = (
                 np.array([fine.max() + 1 for fine, _ in self._bins]),
