@@ -61,7 +61,7 @@ class Search:
             or self._idle_steps > TUNING.patience
             or self.steps + self._refusals >= self._optimizer.most_steps
         )
-        return FitState(
+        state = FitState(
             tolerance=tolerance,
             estimate=iterate.estimate,
             # What a last step without a call leaves needs no step with one.
@@ -73,7 +73,6 @@ class Search:
             flatness=iterate.flatness,
             eagerness=self.objective.setting.eagerness,
             sharp=errors.sharp,
-            outgrown_sample=max(distance, errors.total) < np.sqrt(len(iterate.answer)) + tolerance,
             wants_derivatives=iterate.wants_derivatives,
             suspects_noise=iterate.suspects_noise,
             weak=iterate.weak,
@@ -85,6 +84,14 @@ class Search:
             unfinished=distance > 1,
             spent=spent | ({Action.RELINEARISE} if self._repeats > TUNING.patience // 2 else set()),
             tried=self._tried,
+        )
+        if iterate.weights.share == 1 or distance > np.sqrt(len(iterate.answer)) + tolerance:
+            return state
+        # Steps on a sample can do no more now, but the nodes that all rows will need are found far more quickly on it.
+        tolerance *= np.sqrt(iterate.weights.share)
+        outgrown = errors.total < max(tolerance / 2, TUNING.surprising * errors.floor)
+        return replace(
+            state, tolerance=tolerance, distance=0.0, derivative_error=0.0, unfinished=False, outgrown_sample=outgrown
         )
 
     def _act(self, decision: Decision) -> Asking[bool]:

@@ -44,7 +44,7 @@ def corrected(model: Quadratic, trial: TrialStep, radius: float) -> tuple[Array,
 def next_radius(radius: float, length: float, gain: float) -> float:
     """After a step of this `length`, whose decrease was `gain` times the predicted one."""
     if gain < POOR:
-        return length / (2 if gain > 0 else TUNING.radius_change)
+        return min(length, 1.2 * radius) / (2 if gain > 0 else TUNING.radius_change)
     return max(radius, TUNING.radius_change * length) if gain > GOOD else radius
 
 

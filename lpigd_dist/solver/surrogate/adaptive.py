@@ -22,6 +22,7 @@ from lpigd_dist.solver.surrogate.weights import GradientCellWeights, Sensitiviti
 from lpigd_dist.solver.tuning import TUNING
 
 SAMPLED_ABOVE = 3 * KEPT_SITES  # With more sites, a fit finds its way on a sample of them first.
+MANY_INPUTS = 6
 ONE = np.ones((1, 1))
 
 
@@ -127,7 +128,7 @@ class AdaptiveSimulator(AdaptiveSurrogate):
         self._interpolants.append(self._jacobians)
         self._measured, self._residuals = measured.take(sites.rows), np.zeros((0, 1))
         self._jacobian_indicators: list[Indicator] = []
-        self._tested, self._rank, self._free_jacobians = EMPTY, 1, False
+        self._tested, self._rank, self._free_jacobians, self._hopeless = EMPTY, 1, False, False
 
     def wanted(self) -> WantedNodes:
         if self._free_jacobians:
@@ -161,6 +162,11 @@ class AdaptiveSimulator(AdaptiveSurrogate):
         relative /= max(
             (sums.tally.slopes.sum() / sums.tally.count.sum() + 1) / 2, 1.0
         )  # The exposure counts large residuals too.
+        # With many inputs, errors fall so slowly that a Jacobian which is still poor by now will need every site.
+        nodes, many = len(self._jacobians.piecewise.nodes), len(self.sites.continuous) > MANY_INPUTS
+        self._hopeless = (
+            many and nodes > max(TUNING.rim_sites, len(self.sites) / 20) and relative > TUNING.far_jacobian_error**2
+        )
         from_jacobian = sum(each.exposed(TUNING.uncancelled_jacobian**2).variance for each in jacobians)
         # What the nodes miss, they miss in both δf and δJ, and the product of those does not cancel.
         aligned = TUNING.aligned_errors**2 * min(relative, 1.0) * self._limit
@@ -170,6 +176,9 @@ class AdaptiveSimulator(AdaptiveSurrogate):
         return SurrogateError(sqrt(variance), sqrt(floor), sqrt(relative), sqrt(from_jacobian), self._values.sharp)
 
     def refine(self, goal: float, relative_jacobian: float) -> bool:
+        if self._hopeless:
+            self.include(WantedNodes(*[np.arange(len(self.sites))] * 2))
+            return self._pending
         indicators, eagerness, paid = self._jacobian_indicators, self._setting.eagerness, self._values.wanted
         calls = 1 if self._free_jacobians else len(self._setting.space) + 1
         growth = self._growth(len(paid) + len(self._jacobians.wanted) * (calls - 1))
