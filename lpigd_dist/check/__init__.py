@@ -62,7 +62,8 @@ class Checkup:
             "one call": _time(self.seconds_per_call) + (", with its own Jacobian" if self.has_jacobian else ""),
             "repeat": "gave the same values" if self.repeatable else "gave other values",
             "noise": ", ".join(noises) or "none above rounding",
-            "forecast": "{:,} to {:,} calls, {} to {}".format(*cost.calls, *map(_time, cost.seconds))
+            "forecast": f"about {cost.likely_calls:,} calls; "
+            + "{:,} to {:,} calls, {} to {}".format(*cost.calls, *map(_time, cost.seconds))
             + f" in the oracle on {counted(self.workers, 'worker')}",
         }
         if not cost.no_saving:
@@ -84,7 +85,7 @@ class _Stopwatch(Watcher):
 
 
 def check_job(job: Job) -> Checkup:
-    """It writes nothing, and raises OracleError if the oracle fails at a row."""
+    """It writes nothing, and raises OracleError if the oracle fails at a row that the job would not drop."""
     problem, signature, stopwatch = job.problem, job.oracle.signature, _Stopwatch()
     with closing(open_backend(job.oracle, job.run, None)) as backend:
         sites = own_sites(problem, job.method.seed)
@@ -96,7 +97,8 @@ def check_job(job: Job) -> Checkup:
         sites = rounds.drive(shared_sites(prober.evaluations, job.method.seed))
         width = rounds.width
     seconds = float(np.median(stopwatch.seconds))  # a worker's first call may compile or load
-    cost = forecast(problem, job.method, sites, found.has_jacobian, seconds, width)
+    is_flat = bool(found.idle_parameters or found.flat_parameters)
+    cost = forecast(problem, job.method, sites, found.has_jacobian, is_flat, seconds, width)
     names = problem.outputs or prober.space.names
     relative = dict(zip(names, (found.noise / np.where(found.size > 0, found.size, 1.0)).tolist(), strict=True))
     warnings = [*job.warnings, *_about_oracle(found, relative, rounds.failed_calls), *_about_cost(job, cost, stopwatch)]
@@ -145,11 +147,13 @@ def _about_oracle(found: Findings, relative_noise: dict[str, float], failed_call
             "The oracle is not deterministic: the same call gave other values. "
             "If it is not meant to be random, look for state that one call leaves to the next."
         )
+    if found.row_failure:
+        warnings.append(f"The fit will drop the rows that fail at every theta. {found.row_failure}")
     if found.nearby_failure:
         warnings.append(
             f"A call failed away from the start; bounds would keep the fit from it. At {found.nearby_failure}"
         )
-    elif failed_calls:
+    elif failed_calls and not found.row_failure:
         warnings.append(f"{counted(failed_calls, 'call')} failed and then worked when retried.")
     return warnings
 

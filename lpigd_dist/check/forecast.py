@@ -1,6 +1,7 @@
 """A range for what the default method will cost, from the job's shape: a few calls cannot tell how rough a model is.
 
-The constants follow the fits of `lpigd bench calls`. Set them anew when the solver's appetite changes.
+The constants are a regression on the random problems of `lpigd bench honesty`. Set them anew when the solver's
+appetite changes.
 """
 
 from dataclasses import dataclass
@@ -9,16 +10,20 @@ from lpigd_dist.solver.problem import Method, Problem
 from lpigd_dist.solver.setting import eagerness
 from lpigd_dist.solver.surrogate.sites import Sites
 
-# A smooth model of d inputs typically takes NODES * d ** NODE_GROWTH nodes.
-NODES, NODE_GROWTH = 20, 1.5
-# Calls at each node: for its values, for each parameter's differences, and for a gradient oracle.
-VALUE_CALLS, SLOPE_CALLS, GRADIENT_CALLS = 3.0, 1.3, 12.0
+# A model of d inputs typically takes NODES * d ** NODE_GROWTH nodes, and a gradient oracle this share of them.
+NODES, NODE_GROWTH, GRADIENT_NODES = 35, 1.2, 0.4
+# A simulator is called at each node for so many Jacobians: fewer while the nodes are few of the rows and come late.
+JACOBIANS, ALL_ROWS_JACOBIANS = 2.5, 4.5
+GRADIENT_CALLS = 25.0  # This is at each node.
+# A start at which some parameter has no effect costs this many times as much.
+FLAT_START = 2.5
 # Calls grow as this power of 1 / tolerance, and by this factor when many workers trade calls for rounds.
 TOLERANCE_GROWTH, WIDE_GROWTH = 0.2, 2.0
-# Smooth models fall within this factor of the typical count; kinks and jumps cost this much more again.
-SPREAD, ROUGH = 4.0, 20.0
+# The range reaches so far below the likely count for a smooth model with a good start, and so far above it.
+# Kinks and jumps can cost this much more again.
+BELOW, ABOVE, ROUGH = 8.0, 4.0, 10.0
 ROUNDS = (5, 40)
-# Passes over every row that a solver without interpolation makes, each with its differences.
+# A solver without interpolation makes so many passes over every row, each with its differences.
 ALL_ROWS_PASSES = (3, 20)
 
 
@@ -26,6 +31,7 @@ ALL_ROWS_PASSES = (3, 20)
 class Forecast:
     """Pairs are low and high ends."""
 
+    likely_calls: int
     calls: tuple[int, int]
     seconds: tuple[float, float]  # in the oracle, on the workers at hand
     calls_if_rough: int
@@ -35,25 +41,31 @@ class Forecast:
 
 
 def forecast(
-    problem: Problem, method: Method, sites: Sites, has_jacobian: bool, seconds: float, width: int
+    problem: Problem, method: Method, sites: Sites, has_jacobian: bool, is_flat: bool, seconds: float, width: int
 ) -> Forecast:
-    """`seconds` is one call's."""
+    """`seconds` is one call's. With `is_flat`, some parameter has no effect at the start."""
     slopes = 0 if has_jacobian or problem.y is None else sum(not each.fixed for each in problem.parameters)
     d = int(sum(sites.x[:, j].min() < sites.x[:, j].max() for j in sites.continuous))
-    nodes = (int(sites.family.max()) + 1) * max(1.0, NODES * d**NODE_GROWTH)
-    nodes *= (Method().tolerance / method.tolerance) ** TOLERANCE_GROWTH if d else 1
-    fewest, most = (len(sites) * (1 + slopes) * passes for passes in ALL_ROWS_PASSES)
+    nodes = NODES * d**NODE_GROWTH * (Method().tolerance / method.tolerance) ** TOLERANCE_GROWTH
+    nodes = (int(sites.family.max()) + 1) * max(1.0, nodes * (GRADIENT_NODES if problem.y is None else 1))
     reason = _no_saving(problem, method, sites, nodes)
-    typical = nodes * (GRADIENT_CALLS if problem.y is None else VALUE_CALLS + SLOPE_CALLS * slopes)
-    typical *= WIDE_GROWTH ** eagerness(width)
-    counts = (fewest, most, most) if reason else (typical / SPREAD, typical * SPREAD, typical * SPREAD * ROUGH)
-    low, high, rough = (_two_digits(min(count, most) * method.starts) for count in counts)
+
+    def typical(share: float) -> float:
+        """The calls of a fit whose nodes are this share of the sites."""
+        jacobians = JACOBIANS * (ALL_ROWS_JACOBIANS / JACOBIANS) ** share * (FLAT_START if is_flat else 1)
+        each = GRADIENT_CALLS if problem.y is None else jacobians * (1 + slopes)
+        return share * len(sites) * each * WIDE_GROWTH ** eagerness(width) * method.starts
+
+    middle = typical(1.0 if reason else nodes / len(sites))
+    counts = middle, middle / BELOW, middle * ABOVE, min(middle * ROUGH, typical(1.0)) * ABOVE
+    likely, low, high, rough = map(_two_digits, counts)
+    fewest, most = (_two_digits(len(sites) * (1 + slopes) * passes) for passes in ALL_ROWS_PASSES)
 
     def wall(calls: int, rounds: int) -> float:
         return seconds * max(calls / width, min(rounds, calls))
 
     times = wall(low, ROUNDS[0]), wall(high, ROUNDS[1])
-    return Forecast((low, high), times, rough, wall(rough, ROUNDS[1]), (_two_digits(fewest), _two_digits(most)), reason)
+    return Forecast(likely, (low, high), times, rough, wall(rough, ROUNDS[1]), (fewest, most), reason)
 
 
 def _no_saving(problem: Problem, method: Method, sites: Sites, nodes: float) -> str | None:
@@ -68,4 +80,4 @@ def _no_saving(problem: Problem, method: Method, sites: Sites, nodes: float) -> 
 
 
 def _two_digits(count: float) -> int:
-    return round(float(f"{count:.2g}"))
+    return max(round(float(f"{count:.2g}")), 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from lpigd_dist.solver.derivatives.calibration import Calibration
 from lpigd_dist.solver.derivatives.noise import measure_noise
 from lpigd_dist.solver.derivatives.outputs import OracleOutputs
 from lpigd_dist.solver.derivatives.step_sizes import StepRange, find_step
-from lpigd_dist.solver.evaluations import Evaluations
+from lpigd_dist.solver.evaluations import CallFailed, Evaluations
 from lpigd_dist.solver.losses import LOSSES
 from lpigd_dist.solver.losses.likelihood import Measured
 from lpigd_dist.solver.losses.link import GradientReading, OutputLink
@@ -51,6 +52,7 @@ class Findings:
     flat_parameters: list[str]  # with an effect only away from the start
     idle_inputs: list[str]
     nearby_failure: str | None  # at a row, with parameters other than the start
+    row_failure: str | None  # the first at the start, under failed_rows = "drop"
 
 
 class Prober:
@@ -72,7 +74,7 @@ class Prober:
     def rounds(self) -> Asking[Findings]:
         """Raises OracleError if the oracle fails at a row with the starting parameters."""
         z = self.space.start
-        yield from self.evaluations.fetch([(self.ids, z)])
+        row_failure = yield from self._call_rows()
         firsts = [self.evaluations.values(self.ids[[i]], z) for i in range(len(self.ids))]
         self.answers = {_key(row): (values, None) for row, values in zip(self.rows[1:], firsts[1:], strict=True)}
         yield from self._ask(self.rows[:1], repeat=1)  # after other calls, so that state which they leave shows
@@ -95,7 +97,21 @@ class Prober:
             flat_parameters=[self.space.names[j] for j in flat],
             idle_inputs=idle_inputs,
             nearby_failure=self.failure,
+            row_failure=row_failure,
         )
+
+    def _call_rows(self) -> Asking[str | None]:
+        """Where the job drops failing rows, the check goes on with the others, and returns the first failure."""
+        first = None
+        while True:
+            try:
+                yield from self.evaluations.fetch([(self.ids, self.space.start)])
+                return first
+            except CallFailed as failure:
+                if not self.problem.drops_failed_rows or len(self.ids) == 1:
+                    raise
+                first, kept = first or str(failure), self.ids != failure.site
+                self.ids, self.rows = self.ids[kept], list(compress(self.rows, kept))
 
     def _measure_sizes(self) -> Asking[None]:
         """As the fit will, so that a date or a start of 0 is not probed over many times its true size."""

@@ -49,6 +49,23 @@ def test_a_failure_at_an_extreme_row_is_found_and_named():
         check_job(job(lambda x, theta: np.nan if x[1] == X[row, 1] else sound(x, theta)))
 
 
+def test_a_failing_row_is_a_warning_if_the_job_drops_such_rows():
+    row = X[:, 1].argmax()
+    checkup = check_job(job(lambda x, theta: np.nan if x[1] == X[row, 1] else sound(x, theta), failed_rows="drop"))
+    assert f"row {row}" in only_warning(checkup)
+
+
+def test_the_forecast_of_one_run_is_within_a_factor_of_three():
+    def wells(x, theta):
+        return dict(enumerate(np.exp(-X[:40] @ theta[:2]) + theta[2] * X[:40, 0] ** 2))
+
+    measured = np.array(list(wells(None, np.array([0.5, 0.2, 0.1])).values())) + (Y[:40] - sound(X[:40].T, [2, 1])) / 10
+    one_run = make_job("simulate", wells, None, measured, [0.3] * 3, {"on": "inline", "observable": np.arange(40)})
+    checkup = check_job(one_run)
+    assert (checkup.distinct, checkup.no_effect) == (1, [])
+    assert 1 / 3 <= launch_job(one_run).oracle_calls / checkup.forecast.likely_calls <= 3
+
+
 def test_a_failure_beside_the_start_is_a_warning():
     assert "NaN" in only_warning(check_job(job(lambda x, theta: np.nan if theta[1] > 0.5001 else sound(x, theta))))
 
