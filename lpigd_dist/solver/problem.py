@@ -70,6 +70,10 @@ class Problem:
     def has_signals(self) -> bool:
         return self.along is not None and self.along.shape[1] > 1 and not self.observable
 
+    @property
+    def has_groups(self) -> bool:
+        return any(each.per for each in self.parameters)
+
     def with_rows(self, kept: Mask) -> "Problem":
         """Every field that has a line for each row must be named here."""
         names = ("x", "y", "sigma", "group", "along", "row_numbers", "censored")

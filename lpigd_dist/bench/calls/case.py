@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies, drive
 from lpigd_dist.solver.driver import Solver
+from lpigd_dist.solver.groups.driver import GroupSolver
 from lpigd_dist.solver.problem import Iteration, Method, Problem, Solution
 from lpigd_dist.workers.scheduler import BudgetSpent
 
@@ -146,7 +147,7 @@ def solve(counter: Counter, method: Method, width: int, seconds: float = np.inf,
     problem = counter.case.problem
     most_calls = most_calls or method.max_calls or MOST_JACOBIANS * len(problem.x) * (len(problem.parameters) + 1)
     deadline = time.process_time() + seconds
-    solver = Solver(problem, method, width)
+    solver = (GroupSolver if problem.has_groups else Solver)(problem, method, width)
 
     def answer(step: Calls | Iteration) -> Replies | None:
         if isinstance(step, Iteration):

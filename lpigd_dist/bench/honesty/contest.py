@@ -14,6 +14,7 @@ from lpigd_dist.bench.calls.case import Counter, solve
 from lpigd_dist.bench.calls.honesty import PROMISED_RATIO, PROMISED_SHARE
 from lpigd_dist.bench.honesty.deviance import Deviance
 from lpigd_dist.bench.honesty.draw import RandomProblem, draw
+from lpigd_dist.bench.honesty.groups import GroupedProblem, draw_groups, judge_groups
 from lpigd_dist.bench.honesty.judge import judge
 from lpigd_dist.bench.table import text_table
 from lpigd_dist.calls import Array
@@ -67,9 +68,12 @@ class DrawResult:
         return f"{self.number} {self.fault or 'fine'}: {outcome}, {self.calls:,} calls; {scipy} [{self.description}]"
 
 
-def run_draw(number: int, tolerance: float = 0.1, width: int = 2, seconds: float = np.inf) -> DrawResult:
-    problem = draw(number)
-    case, began = problem.case, time.process_time()
+def run_draw(
+    number: int, tolerance: float = 0.1, width: int = 2, seconds: float = np.inf, groups: bool = False
+) -> DrawResult:
+    grouped = draw_groups(number) if groups else None
+    problem = grouped.flat if grouped else draw(number)
+    case, began = (grouped or problem).case, time.process_time()
     counter, found = Counter(case), None
     most_calls = MOST_JACOBIANS * case.calls_for(case.lines) * (len(case.start) + 1)
     try:
@@ -83,15 +87,32 @@ def run_draw(number: int, tolerance: float = 0.1, width: int = 2, seconds: float
     spent = time.process_time() - began
     if status == "budget":
         message = "out of time" if spent > seconds else "out of calls"
-    verdict = judge(problem, found.theta) if found and status == "converged" else None
+    verdict = None
+    if found and status == "converged":
+        verdict = judge_groups(grouped, found) if grouped else judge(problem, found.theta)
     return DrawResult(
         *(number, problem.description, tolerance, status, message, counter.calls, counter.rounds, spent),
         found.error_estimate if found else None,
         verdict.error if verdict else None,
         bool(verdict and verdict.plateau),
-        *_scipy(problem, tolerance),
-        verdict is None and _is_downhill(problem),
+        *(_sparse_scipy(grouped, tolerance) if grouped else _scipy(problem, tolerance)),
+        verdict is None and not grouped and _is_downhill(problem),
     )
+
+
+@np.errstate(all="ignore")
+def _sparse_scipy(grouped: GroupedProblem, tolerance: float) -> tuple[bool, int]:
+    """As `_scipy`, with `jac_sparsity`. It has no random parameters, so it fits each group's values freely."""
+    problem = grouped.flat
+    case, deviance = problem.case, Deviance(problem.case)
+    deviance.scales, limits = _true_noise(problem)[0].scales, {"x_scale": "jac", "max_nfev": MOST_SCIPY_STEPS}
+    try:
+        start, sparsity = case.searched(case.start), grouped.sparsity
+        end = least_squares(deviance.residuals, start, bounds=case.bounds, jac_sparsity=sparsity, **limits).x
+    except (ValueError, np.linalg.LinAlgError):
+        return False, deviance.counter.calls
+    verdict = judge(problem, case.natural(end), deviance.scales)
+    return verdict.error <= tolerance * np.sqrt(len(grouped.index)) and not verdict.flat, deviance.counter.calls
 
 
 @np.errstate(all="ignore")

@@ -41,7 +41,7 @@ def draw(number: int) -> RandomProblem:
     with np.errstate(all="ignore"):
         experiment = run_experiment(choices)
         units = choose_units(choices, experiment)
-        exact = _in_units(choices, experiment, units)
+        exact = in_units(choices, experiment, units)
         exact = replace(exact, name=f"draw {number}", method=Method(loss=experiment.loss, seed=number))
         if experiment.form == "gradient":
             case = _as_gradient_oracle(exact, experiment, units)
@@ -53,9 +53,10 @@ def draw(number: int) -> RandomProblem:
     return RandomProblem(number, ", ".join(choices.words), case, exact, sizes, experiment.family.kinked)
 
 
-def _in_units(choices: Choices, experiment: Readings, units: Units) -> Case:
+def in_units(choices: Choices, experiment: Readings, units: Units) -> Case:
     def simulate(x: Array, theta: Array) -> Array:
-        return units.y.to_user(experiment.mean(units.x.to_model(x), units.theta.to_model(theta)))
+        """Most models can also take one theta for each row."""
+        return units.y.to_user(experiment.mean(units.x.to_model(x), units.theta.to_model(theta).T))
 
     lines, y = units.x.to_user(experiment.x), units.y.to_user(experiment.y)
     along = 0 if experiment.form != "trajectories" else 2 if experiment.family.driven else 1

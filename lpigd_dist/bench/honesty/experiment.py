@@ -49,13 +49,20 @@ class Readings:
 
 
 def run_experiment(choices: Choices) -> Readings:
-    experiment = _with_noise_levels(choices, _design(choices))
+    experiment = _with_noise_levels(choices, design(choices))
     if len(experiment.x) >= ROWS_FOR_A_RARE_FEATURE and experiment.loss != "bernoulli" and choices.chance(0.3):
         experiment = _with_rare_feature(choices, experiment)
     return _with_gaps(choices, replace(experiment, y=_readings(choices, experiment)))
 
 
-def _design(choices: Choices) -> Readings:
+def take_readings(choices: Choices, planned: Readings, departures: Array) -> Readings:
+    """Of a design in which each row's parameters depart from the typical ones by its column of (p, n) `departures`."""
+    experiment = _with_noise_levels(choices, planned)
+    y = _readings(choices, replace(experiment, truth=experiment.truth[:, None] + departures))
+    return _with_gaps(choices, replace(experiment, y=y))
+
+
+def design(choices: Choices) -> Readings:
     rng = choices.rng
     family = FAMILIES[rng.integers(len(FAMILIES))]
     choices.words.append(family.name)

@@ -171,7 +171,7 @@ def reaction_chain(x: Array, t: Array) -> Array:
     first = t[1] * np.exp(t[3] * (1 / 310 - 1 / x[:, 1])) * x[:, 0]
     second = t[2] * x[:, 0]
     left, middle = np.exp(-first), first * (np.exp(-second) - np.exp(-first)) / (first - second)
-    return t[0] * np.column_stack([left, middle, 1 - left - middle])
+    return np.column_stack([t[0] * share for share in (left, middle, 1 - left - middle)])
 
 
 @_family([InputRange(1, 1e5, log=True)], [20, 250, 2e-5, 120])

@@ -1,0 +1,146 @@
+"""Derivatives by differences, in which all cells move their k-th parameter in the same round, and their errors.
+
+Let L be the length over which the outputs bend, and ρ the oracle's noise over their change along L. A forward
+difference is best at a step of L √ρ, and three points give first and second derivatives at L ρ^(1/4).
+"""
+
+from copy import copy
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+import numpy as np
+
+from lpigd_dist.calls import Array, Calls, Mask, Replies, drive
+from lpigd_dist.solver.asking import Asking
+from lpigd_dist.solver.groups.simulator import Simulator
+from lpigd_dist.solver.groups.start import Start
+from lpigd_dist.solver.groups.tuning import LONGEST_STEP, SHORTEST_STEPS
+
+
+@dataclass(frozen=True)
+class SecondDerivatives:
+    z: Array  # (cells, p): where they were taken.
+    values: Array  # (n, q, m, p): in an inner parameter and in any.
+    steps: Array  # (cells, p)
+
+
+class Differences:
+    def __init__(self, simulator: Simulator, start: Start) -> None:
+        self._simulator, self._layout, self._start = simulator, simulator.layout, start
+        self._space, shape = start.sizes.space, simulator.layout.index.shape
+        self._per_signal = start.outputs.measured.linked(start.outputs.link).root / start.outputs.sizes.signal
+        self.jacobian = np.zeros((*self._per_signal.shape, shape[1]))  # (n, q, p)
+        self.central: Mask = np.zeros(shape[0], bool)  # These cells need three points for each parameter.
+        # The Jacobian's error in each cell is a share of itself, and a multiple of the oracle's noise.
+        self.bias, self.magnified = np.zeros((2, *shape))
+        self._response: Array | None = None  # (cells, p): the Jacobian's size, in shares of the outputs' variation.
+
+    @property
+    def noise(self) -> Array:
+        """(n, q): the oracle's own error in η."""
+        return self._start.noise * self._simulator.exact[self._layout.row_cell, None]
+
+    def lengths(self, z: Array) -> Array:
+        """(cells, p): L."""
+        sizes = self._start.sizes.at(z)
+        return sizes if self._response is None else np.minimum(sizes, 1 / self._response)
+
+    def update(self, z: Array, eta: Array, cells: Mask) -> Asking[None]:
+        """Renew the Jacobian of these cells, whose values at z are in `eta`."""
+        if (forward := cells & ~self.central).any():
+            steps = self._steps(z, 1)
+            if self._response is None:
+                steps = np.where(self._start.steps > 0, self._start.steps, steps)
+            moves, changes = yield from self._probe(z, eta, forward, np.copysign(steps, self._space.room(z)))
+            self._keep(z, forward, changes / self._at_rows(moves), 2**0.5 / np.abs(moves), np.abs(moves) / 2, 1)
+        if (cells & self.central).any():
+            yield from self._three_points(z, eta, cells & self.central)
+
+    def second(self, z: Array, eta: Array, cells: Mask) -> Asking[SecondDerivatives]:
+        """It renews the Jacobian too."""
+        inner = list(self._layout.inner)
+        moves, changes, own = yield from self._three_points(z, eta, cells)
+        values = np.zeros((*eta.shape, len(inner), z.shape[1]))
+        values[..., range(len(inner)), inner] = own[..., inner]
+        pairs = [pair for pair in combinations(range(z.shape[1]), 2) if set(pair) & set(inner)]
+        points = [self._simulator.snapped(z + moves * np.isin(np.arange(z.shape[1]), pair)) for pair in pairs]
+        found, steps = (yield from self._simulator.values(points, cells)) if pairs else (), self._at_rows(moves)
+        for (j, k), there in zip(pairs, found, strict=True):
+            # A call that fails leaves one term out of a correction to the likelihood.
+            mixed = np.nan_to_num((there - eta - changes[..., j] - changes[..., k]) / (steps[..., j] * steps[..., k]))
+            for one, other in ((j, k), (k, j)):
+                if one in inner:
+                    values[..., inner.index(one), other] = mixed
+        return SecondDerivatives(z, values, np.abs(moves))
+
+    def redrawn(
+        self, z: Array, eta: Array, second: SecondDerivatives | None
+    ) -> tuple["Differences", SecondDerivatives | None]:
+        """A copy of these derivatives for a surrogate that has been altered. It makes no call."""
+        other, cells = copy(self), ~self._simulator.exact
+        other.bias, other.magnified = self.bias.copy(), self.magnified.copy()
+        if second:
+            found = drive(other.second(z, eta, cells), _no_call)
+            second = replace(
+                second, values=np.where(cells[self._layout.row_cell, None, None, None], found.values, second.values)
+            )
+        else:
+            drive(other.update(z, eta, cells), _no_call)
+        return other, second
+
+    def _three_points(self, z: Array, eta: Array, cells: Mask) -> Asking[tuple[Array, Array, Array]]:
+        """The first moves, their changes, and the second derivative along each."""
+        steps, space = self._steps(z, 2), self._space
+        inside = (z - steps >= space.low) & (z + steps <= space.high)
+        # Random signs let the bias of mixed differences cancel between the groups.
+        signs = np.where(inside, np.random.default_rng(0).choice([-1.0, 1.0], z.shape), np.sign(space.room(z)))
+        moves, changes = yield from self._probe(z, eta, cells, signs * steps)
+        further, others = yield from self._probe(z, eta, cells, np.where(inside, -1, 2) * moves, 2 * moves)
+        one, two = self._at_rows(moves), self._at_rows(further)
+        bend = (changes / one - others / two) / np.where(one == two, np.inf, one - two)
+        magnified = np.where(moves * further < 0, 0.5**0.5, 6.5**0.5) / np.abs(moves)
+        self._keep(z, cells, changes / one - bend * one, magnified, np.abs(moves * further) / 6, 2)
+        return moves, changes, 2 * bend
+
+    def _steps(self, z: Array, order: int) -> Array:
+        lengths, layout = self.lengths(z), self._layout
+        noise = np.sqrt(layout.by_cell(np.sum((self.noise * self._per_signal) ** 2, axis=1)) / layout.rows_of_cell)
+        relative = noise[:, None] / (1.0 if self._response is None else self._response * lengths)
+        shares = np.clip(
+            2 * np.sqrt(relative) if order == 1 else relative**0.25, SHORTEST_STEPS[order - 1], LONGEST_STEP
+        )
+        return np.minimum(np.maximum(shares * lengths, 4 * self._simulator.quanta(z)), np.abs(self._space.room(z)) / 2)
+
+    def _probe(
+        self, z: Array, eta: Array, cells: Mask, moves: Array, otherwise: Array | None = None
+    ) -> Asking[tuple[Array, Array]]:
+        """The (cells, p) moves as they were made, and their (n, q, p) changes. A failed one is made `otherwise`."""
+        simulator, layout, otherwise = self._simulator, self._layout, -moves if otherwise is None else otherwise
+        changes = np.zeros(self.jacobian.shape)
+        for last in (False, False, True):
+            if last:
+                yield from simulator.insist()
+            points = [simulator.snapped(z + moves * axis) for axis in np.eye(z.shape[1])]
+            made = np.column_stack([(point - z)[:, k] for k, point in enumerate(points)])
+            found = np.moveaxis((yield from simulator.values(points, cells)) - eta, 0, -1)
+            np.copyto(changes, found, where=cells[layout.row_cell, None, None])
+            failed = np.isnan(layout.by_cell(changes.sum(axis=1)))
+            if not (cells := failed.any(axis=1)).any():
+                break
+            moves = np.where(failed, otherwise, moves)
+        # A move that a bound has cut to nothing shows no effect.
+        return np.where(made == 0, moves, made), np.nan_to_num(changes)
+
+    def _keep(self, z: Array, cells: Mask, jacobian: Array, magnified: Array, bias: Array, order: int) -> None:
+        layout = self._layout
+        self.jacobian = np.where(cells[layout.row_cell, None, None], jacobian, self.jacobian)
+        squares = layout.by_cell(np.einsum("nqp,nq->np", self.jacobian**2, self._per_signal**2))
+        self._response = np.sqrt(squares / layout.rows_of_cell[:, None] / self.jacobian.shape[1]) + 1e-150
+        self.bias[cells], self.magnified[cells] = (bias / self.lengths(z) ** order)[cells], magnified[cells]
+
+    def _at_rows(self, cells: Array) -> Array:
+        return cells[self._layout.row_cell, None, :]
+
+
+def _no_call(calls: Calls) -> Replies:
+    raise AssertionError("the surrogate answers for these cells")

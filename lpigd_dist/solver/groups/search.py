@@ -1,0 +1,158 @@
+"""Block Gauss-Newton steps until the shared parameters, the spreads and every group are within the tolerance."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from lpigd_dist.calls import Array, Calls
+from lpigd_dist.solver.asking import Asking
+from lpigd_dist.solver.groups.differences import Differences, SecondDerivatives
+from lpigd_dist.solver.groups.exploration import explore, plateau, weak_unknowns
+from lpigd_dist.solver.groups.objective import Distances, LocalModel, Objective, Point
+from lpigd_dist.solver.groups.simulator import Simulator
+from lpigd_dist.solver.groups.steps import TrustRegions
+from lpigd_dist.solver.groups.tuning import FIRST_SPREAD, MINOR, SAFETY
+from lpigd_dist.solver.tuning import TUNING
+
+Outcome = TypeVar("Outcome")
+Run = Generator[Calls | None, Any, Outcome]  # It yields None whenever there is a new answer to report.
+
+MOST_STEPS = 300
+MOST_SCORINGS = 8  # The variances take no more steps for one Jacobian.
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: Literal["converged", "stalled", "budget"]
+    reason: str = ""
+
+
+class Search:
+    def __init__(self, objective: Objective, simulator: Simulator, tolerance: Callable[[], float]) -> None:
+        self.objective, self.simulator, self.tolerance = objective, simulator, tolerance
+        self.layout, self.walls = objective.layout, objective.bounds
+        self.differences = Differences(simulator, objective.start)
+        self.steps_left = np.inf
+        self.model: LocalModel | None = None
+        self.estimate = Distances(np.inf, np.zeros(1))
+        self.point: Point
+        self._second: SecondDerivatives | None = None
+        self._every = np.ones(len(self.layout.index), bool)
+        self._steps = TrustRegions(simulator)
+        self._last_scoring, self._scoring_share = np.zeros(0), 1.0
+
+    def begin(self, u: Array, earlier: Point | None = None, insists: bool = True) -> Asking[bool]:
+        """Take the values at u, and the variances of an `earlier` point. If it `insists`, a failed call is raised."""
+        objective, u = self.objective, np.clip(u, *self.walls)
+        while np.isnan(eta := (yield from self.simulator.values([u[self.layout.index]], self._every))[0]).any():
+            if not insists:
+                return False
+            yield from self.simulator.insist()
+        variances = (FIRST_SPREAD * objective.sizes(u)[self.layout.typical]) ** 2
+        self.point = replace(earlier, u=u, eta=eta) if earlier else Point(u, eta, objective.first_scale(eta), variances)
+        self._steps = TrustRegions(self.simulator)
+        # A fit that has come near enough for second derivatives would only go astray without them.
+        renews, self._second = self._second and not self.simulator.exact.any(), None
+        if renews:
+            self._second = yield from self.differences.second(u[self.layout.index], eta, self._every)
+        return True
+
+    def run(self, target: Callable[[], float], explores: bool = True, most_steps: int = MOST_STEPS) -> Run[Ending]:
+        """Step until the estimate is within the `target`."""
+        layout, moved, idle, best = self.layout, self._every, 0, np.inf
+        rates, before, explored = np.full(layout.groups + 1, 0.5), None, not explores
+        for _ in range(most_steps):
+            self.simulator.evaluations.reason = "relinearise: the groups have moved"
+            yield from self.differences.update(self.point.u[layout.index], self.point.eta, moved)
+            model = yield from self._sharpened(self._settled(), target(), idle > 1)
+            # Steps that shrink slowly have further to go than the next one says.
+            now = np.append(model.distances.groups, model.distances.outer)
+            if before is not None:
+                stepped = np.append(layout.by_group(moved + 0.0) > 0, moved.all())
+                rates = np.where(stepped, np.minimum(now / (before + 1e-300), TUNING.slowest_rate), rates)
+            flatness, before = 1 / np.sqrt(1 - rates), now
+            remaining = model.distances.times(flatness[-1], flatness[:-1])
+            errors = model.derivative_errors.plus(model.noise_errors).plus(Distances(model.staleness, np.zeros(1)))
+            self.model, self.estimate = model, remaining.plus(errors)
+            yield None
+            model = self.model = model if model.tolerance == self.tolerance() else self._model()
+            idle, best = idle + 1 if remaining.total > TUNING.slowest_rate * best else 0, min(best, remaining.total)
+            ends = self.estimate.total <= SAFETY * target() or remaining.total < MINOR * min(errors.total, 1.0)
+            if not (ends and np.isfinite(errors.total)) and idle < TUNING.patience:
+                if self.steps_left <= 0:
+                    return Ending("budget", "its iterations are used up")
+                self.steps_left -= 1
+                self.point, gain = yield from self._steps.take(model, remaining, target())
+                moved = layout.using(self.point.u != model.point.u)
+                idle *= gain < TUNING.least_gain
+                explored &= not explores or gain < TUNING.least_gain
+                continue
+            if not explored and (found := (yield from explore(model, self.simulator, weak_unknowns(model)))):
+                moved, self.point, idle, best = layout.using(found.u != self.point.u), found, 0, np.inf
+                self._steps, before = TrustRegions(self.simulator), None
+                continue
+            if explores and (reason := plateau(model)):
+                return Ending("stalled", reason)
+            if self.estimate.total <= target():
+                return Ending("converged")
+            if errors.total > remaining.total:
+                return Ending("stalled", "the oracle is too noisy, or its outputs have too few digits")
+            break
+        return Ending("stalled", "no step improves the fit")
+
+    def _model(self) -> LocalModel:
+        return LocalModel(self.objective, self.point, self.differences, self._second, self.walls, self.tolerance())
+
+    def _settled(self) -> LocalModel:
+        """The model with the noise and the spreads that this Jacobian implies."""
+        objective, model = self.objective, self._model()
+        for _ in range(MOST_SCORINGS):
+            point, settled = self.point, True
+            if not objective.rule.known and not objective.scores_noise:
+                self.point = replace(point, scale=model.rescaled())
+                settled = bool(np.abs(self.point.scale / point.scale - 1).max() < TUNING.scale_drift)
+            if objective.is_marginal:
+                self._score(model)
+            model = model if self.point is point else self._model()
+            if objective.is_marginal:
+                left = model.lengths(0 * model.gradient, model.scoring.gradient).outer
+                settled &= left < max(MINOR * self.tolerance(), model.lengths(model.gradient).total)
+            if settled:
+                break
+        return model
+
+    def _score(self, model: LocalModel) -> None:
+        point, scoring, r = self.point, model.scoring, len(self.point.variances)
+        move, last = scoring.step(self.tolerance(), model.floored), self._last_scoring
+        if len(last):
+            # Fisher's information can understate the curvature, and the steps then swing to and fro.
+            swings = move @ scoring.information @ last < -last @ scoring.information @ last / 2
+            self._scoring_share = max(self._scoring_share / 2, 0.1) if swings else min(self._scoring_share * 1.3, 1.0)
+        self._last_scoring, move = move, move * self._scoring_share
+        scale = (
+            np.maximum(point.scale * np.exp(move[r:] / 2), self.objective.least_scale) if len(move) > r else point.scale
+        )
+        self.point = replace(point, variances=point.variances + move[:r], scale=scale)
+
+    def _sharpened(self, model: LocalModel, target: float, stuck: bool) -> Asking[LocalModel]:
+        """Better derivatives, once their errors matter beside the distance that is left."""
+        layout, differences, z = self.layout, self.differences, self.point.u[self.layout.index]
+        distance = model.distances.total * (not stuck)
+        if distance < 1 and model.staleness > max(MINOR * target, distance):
+            self.simulator.evaluations.reason = "relinearise: the marginal likelihood needs second derivatives"
+            self._second = yield from differences.second(z, self.point.eta, self._every)
+            model = self._settled()
+            distance = model.distances.total * (not stuck)
+        errors, bearable = model.derivative_errors, max(2 * MINOR * target, distance / 2)
+        # Only a direction that central differences cannot see either is null, unless a group has too few rows.
+        null = model.inverse.inner_null.any(axis=(1, 2)) & (model.counts >= len(layout.inner)) & (distance < 1)
+        every = errors.outer > bearable or (model.inverse.outer_null.any() and distance < 1)
+        coarse = ((errors.groups > bearable) & (errors.total > bearable) | null | every)[layout.cell_group]
+        if (coarse := coarse & ~differences.central).any():
+            self.simulator.evaluations.reason = "relinearise: forward differences are too coarse"
+            differences.central |= coarse
+            yield from differences.update(z, self.point.eta, coarse)
+            model = self._settled()
+        return model
