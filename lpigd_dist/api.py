@@ -136,7 +136,9 @@ def python_tables(
     for name in FILE_KEYS:
         if name in given:
             raise JobError(f"The option {name} applies only to a data file. Remove it.")
-    arrays = name_arrays(x, y, {name: value for name, value in given.items() if TABLE_OF.get(name) == "data"})
+    entries = _parameter_table(parameters).values()
+    per = [entry["per"] for entry in entries if isinstance(entry, Mapping) and isinstance(entry.get("per"), str)]
+    arrays = name_arrays(x, y, {name: value for name, value in given.items() if TABLE_OF.get(name) == "data"}, per)
     return function_tables(key, function, parameters, given | arrays.keys), arrays
 
 
@@ -158,6 +160,7 @@ def _parameter_table(parameters: Any) -> dict[str, Any]:
 
 def assemble(tables: Tables, read: Callable[[DataTable], Rows], measured: bool = True) -> Job:
     """Join a job's tables to its oracle and its rows. `measured` is false where the outputs may all be absent."""
+    tables = replace(tables, data=tables.data.grouped_by(each.per for each in tables.parameters))
     if tables.oracle is None:
         job, rows = _on_servers(tables, read)
     else:

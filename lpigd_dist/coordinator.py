@@ -26,11 +26,14 @@ from lpigd_dist.report.progress import Progress, open_progress
 from lpigd_dist.report.result import Callback, Result
 from lpigd_dist.report.standing import Standing
 from lpigd_dist.rounds import UNCHECKED, Rounds, Watcher
-from lpigd_dist.solver.problem import Iteration, Solution
+from lpigd_dist.solver.problem import Iteration, Problem, Solution
 from lpigd_dist.workers.scheduler import BudgetSpent, Load, Scheduler, Span
 
 if TYPE_CHECKING:
-    from lpigd_dist.failed_rows.solver import RowDroppingSolver as Solver
+    from lpigd_dist.failed_rows.solver import RowDroppingSolver
+    from lpigd_dist.solver.groups.driver import GroupSolver
+
+    Solver = RowDroppingSolver | GroupSolver
 
 
 def run_job(
@@ -102,7 +105,9 @@ class _Fit(Watcher):
                 backend = stack.enter_context(closing(open_backend(job.oracle, job.run, log)))
                 self._interruption.listen()  # Ray sets its own handler when it starts
                 with self._interruption.delayed():  # an import that is cut short cannot always be made again
-                    _solver_class()  # while the workers start, and before the limit, which must see SciPy's BLAS
+                    _solver_class(
+                        job.problem
+                    )  # while the workers start, and before the limit, which must see SciPy's BLAS
                 # Threads change the order of a BLAS sum, which would tie the answer to the machine's count of cores.
                 stack.enter_context(threadpool_limits(1, user_api="blas"))
                 scheduler = Scheduler(backend, job.oracle.signature.width, job.timeout, job.run.duplicates)
@@ -134,7 +139,8 @@ class _Fit(Watcher):
         unreached = self._record.unreached_theta()
         if unreached is None and self._solver:
             return self._solver.solution()
-        return _solver_class()(self._job.problem.started_at(unreached), self._job.method).solution()
+        problem = self._job.problem.started_at(unreached)
+        return _solver_class(problem)(problem, self._job.method).solution()
 
     def _go_on(self, how: str) -> str:
         if self._folder is None:
@@ -148,7 +154,7 @@ class _Fit(Watcher):
         while True:
             problem = self._job.problem.started_at(self._record.rewind())
             method = replace(self._job.method, tolerance=self._tolerance)
-            self._solver = _solver_class()(
+            self._solver = _solver_class(problem)(
                 problem,
                 method,
                 rounds.width,
@@ -265,8 +271,9 @@ class _Fit(Watcher):
         return result
 
 
-def _solver_class() -> type["Solver"]:
+def _solver_class(problem: Problem) -> "type[Solver]":
     """It comes with SciPy, whose import takes as long as a worker's start."""
-    from lpigd_dist.failed_rows.solver import RowDroppingSolver as Solver
+    from lpigd_dist.failed_rows.solver import RowDroppingSolver
+    from lpigd_dist.solver.groups.driver import GroupSolver
 
-    return Solver
+    return GroupSolver if problem.has_groups else RowDroppingSolver

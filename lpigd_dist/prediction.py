@@ -29,6 +29,7 @@ from lpigd_dist.text import aligned, counted, printable
 from lpigd_dist.uncertainty import figures
 from lpigd_dist.uncertainty.fitted import answering
 from lpigd_dist.uncertainty.forecast import BANDS, Forecast, extrapolated, forecast
+from lpigd_dist.uncertainty.groups import typical_rows
 from lpigd_dist.uncertainty.posteriors import draws_for
 
 FORMAT = 1
@@ -55,6 +56,7 @@ class Prediction:
     measurement_low: Array | None = None  # for a new measurement
     measurement_high: Array | None = None
     extrapolated: Mask | None = None  # (rows,): some input lies outside the range that was fitted
+    typical: Mask | None = None  # (rows,), of a fit with groups: the row's group is new, and has the typical values
     bands_from: str | None = None  # "covariance" or "posterior"
 
     def to_json(self) -> str:
@@ -135,17 +137,21 @@ def predict(
     with answering(prepared, "predicting", file and file.with_suffix(".journal"), fresh, progress) as rounds:
         found, calls = rounds.drive(forecast(problem, fitted, allowed, bands, draws)), rounds.oracle_calls
     outside, notes = extrapolated(problem, fitted, signature.along)
-    found = replace(found, warnings=[*notes, *doubts, *found.warnings])
+    typical, of_groups = typical_rows(problem, fitted)
+    found = replace(found, warnings=[*notes, *of_groups, *doubts, *found.warnings])
     if file:
-        more = [
+        more: list[tuple[str, np.ndarray]] = [
             (f"{output}_{name}", band[:, j])
             for j, output in enumerate(problem.outputs)
             for name, band in found.bands.items()
         ]
+        more += [("typical", typical)] * bool(fitted.per)
         write_fitted(file, problem, found.values, signature, more + [("extrapolated", outside)] * bool(notes))
         if found.bands and file.parent.absolute() == fitted.folder:
             _show_bands(prepared, fitted, found, draws is not None)
-    prediction = _compared(prepared, fitted, found, outside, calls, file)
+    prediction = replace(
+        _compared(prepared, fitted, found, outside, calls, file), typical=typical if fitted.per else None
+    )
     return replace(prediction, bands_from=("covariance" if draws is None else "posterior") if found.bands else None)
 
 
@@ -203,7 +209,8 @@ def _prepare(tables: Tables, fitted: Result, table: Path | Arrays) -> Job:
     if tables.data.missing_values is None and "missing_values" in fitted.columns:
         keys["missing_values"] = tuple(fitted.columns["missing_values"])
     given, sigma = tables.data.sigma, list[Array]()
-    tables = replace(tables, data=tables.data.model_copy(update=keys))
+    parameters = tuple(replace(each, per=fitted.per_column.get(each.name)) for each in tables.parameters)
+    tables = replace(tables, data=tables.data.model_copy(update=keys), parameters=parameters)
 
     def convert(data: DataTable) -> Rows:
         return read_file(table, data, fitting=False) if isinstance(table, Path) else table.rows(data, fitting=False)

@@ -21,6 +21,7 @@ def honesty(
     draw: Annotated[
         list[int] | None, typer.Option(metavar="NUMBER", min=0, help="Only this draw; repeat it for several.")
     ] = None,
+    groups: Annotated[bool, typer.Option("--groups", help="Draw problems with parameters for each group.")] = False,
     seconds: Annotated[float, typer.Option(min=0, help="CPU time after which a draw's fit is given up.")] = 10,
     processes: Processes = 1,
     problem: Problems = None,
@@ -44,8 +45,8 @@ def honesty(
     """
     tolerances = list(dict.fromkeys(tolerance or ()))
     if jobs or problem:
-        if draw:
-            raise JobError("--draw picks a random problem. Leave out JOBS_DIR and --problem.")
+        if draw or groups:
+            raise JobError("--draw and --groups pick random problems. Leave out JOBS_DIR and --problem.")
         _resample(
             jobs, problem, tolerances or [1.0, 0.1, 0.01], range(first_seed, first_seed + seeds), width, out, as_json
         )
@@ -56,7 +57,7 @@ def honesty(
     make_folder(out)
     results = []
     for each in tolerances or [0.1]:
-        run = partial(run_draw, tolerance=each, width=width, seconds=seconds)
+        run = partial(run_draw, tolerance=each, width=width, seconds=seconds, groups=groups)
         for result in spread(run, draw or range(first, first + draws), processes):
             typer.echo(result, err=True)
             results.append(result)

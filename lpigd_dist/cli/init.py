@@ -9,7 +9,8 @@ import typer
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write the job in.")],
     oracle: Annotated[
-        str, typer.Option(metavar="KIND", help="simulate, gradient, trajectory (all Python), command, umbridge or fmu.")
+        str,
+        typer.Option(metavar="KIND", help="simulate, gradient, trajectory, groups (Python), command, umbridge or fmu."),
     ] = "simulate",
 ) -> None:
     """Write a small job that runs, to edit."""

@@ -11,6 +11,7 @@ import numpy as np
 from lpigd_dist import system
 from lpigd_dist.calls import Array
 from lpigd_dist.errors import JobError
+from lpigd_dist.examples.starters.groups import model as tablet
 from lpigd_dist.examples.starters.simulate import model as enzyme
 from lpigd_dist.examples.starters.trajectory import model as battery
 
@@ -19,6 +20,7 @@ Columns = dict[str, Array]
 # The parameters behind the generated measurements.
 ENZYME = np.array([12.0, 2.5, 48.0])
 BATTERY = np.array([2.4, 0.045, 0.02, 60.0])
+TABLET = np.array([1.4, 32.0, 2.8])
 FAILURES = np.array([-3.0, 2.0, 0.2])
 
 
@@ -43,10 +45,20 @@ def _pulse_tests(random: np.random.Generator, steps: int = 180) -> Columns:
     return dict(zip(["test", "temperature", "time", "current", "voltage"], np.vstack(tests).T, strict=True))
 
 
+def _blood_samples(random: np.random.Generator, subjects: int = 200) -> Columns:
+    planned = np.array([0.25, 0.5, 1, 2, 4, 8, 12, 24])
+    subject = np.repeat(np.arange(subjects), len(planned))
+    time = (np.tile(planned, subjects) * random.uniform(0.9, 1.1, len(subject))).round(2)
+    own = TABLET * np.exp(random.normal(0, [0, 0.2, 0.3], (subjects, 3)))
+    concentration = tablet.simulate(time[None], own[subject].T) + random.normal(0, 0.3, len(time))
+    return {"subject": subject + 1.0, "time": time, "concentration": concentration}
+
+
 MEASUREMENTS: dict[str, Callable[[np.random.Generator], Columns]] = {
     "simulate": _assays,
     "gradient": _inspections,
     "trajectory": _pulse_tests,
+    "groups": _blood_samples,
     "command": _assays,
     "umbridge": _assays,
     "fmu": _pulse_tests,

@@ -1,6 +1,6 @@
 """Arrays and data frames from Python, named as the columns of one table."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,8 +54,11 @@ class Arrays:
         return convert(Block(cells, np.arange(len(self.columns[0][1])), stored), data, origin, fitting)
 
 
-def name_arrays(x: Any, y: Any, keys: Mapping[str, Any]) -> Arrays:
-    """Wherever `y` or a [data] key holds values, they join the table and the key gets their names."""
+def name_arrays(x: Any, y: Any, keys: Mapping[str, Any], per: Iterable[str] = ()) -> Arrays:
+    """Wherever `y` or a [data] key holds values, they join the table and the key gets their names.
+
+    The columns that `per` names are no inputs, unless the keys say so.
+    """
     arrays = Arrays(keys=dict(keys))
     in_x = arrays.add("x", [] if x is None else columns_of(x, "x", keys.get("inputs")))
     if _names_columns("y", y):
@@ -79,7 +82,7 @@ def name_arrays(x: Any, y: Any, keys: Mapping[str, Any]) -> Arrays:
         arrays.keys["sigma"] = _name_sigma(keys["sigma"], arrays)
     if "inputs" not in keys:
         used = [name for key in ("outputs", "sigma", *LABEL_KEYS, "along", "signals") for name in _names(arrays, key)]
-        taken = {position for name in used for position in matches(name, [name for name, _ in arrays.columns])}
+        taken = {position for name in (*used, *per) for position in matches(name, [name for name, _ in arrays.columns])}
         arrays.keys["inputs"] = [name for position, name in enumerate(in_x) if position not in taken]
     _split_complex(arrays)
     return arrays

@@ -81,7 +81,7 @@ def convert(block: Block, data: DataTable, origin: Origin, fitting: bool = True)
                 censored[name] = sides * cells[name].is_not_null()
         elif name == data.observable:
             cells[name] = _labels(column).cast(pl.String)
-        elif name == data.group:
+        elif name in (data.group, *data.per):
             cells[name] = _labels(column)
     found = {name: each.table for name, each in dates.items() if name in cells}
     converted = Block(cells, block.lines, labels=block.labels)

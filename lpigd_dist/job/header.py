@@ -22,8 +22,9 @@ class Wanted:
 
 
 def wanted_by(data: DataTable, fitting: bool) -> Wanted:
-    """Rows to predict need no outputs."""
-    optional = () if fitting else data.outputs
+    """Rows to predict need no outputs, and no labels of groups."""
+    labels = (name for name in data.per if name not in (*data.inputs, *data.steps, data.group))
+    optional = () if fitting else (*data.outputs, *labels)
     return Wanted(tuple(name for name in data.columns if name not in optional), optional, data.where_columns)
 
 

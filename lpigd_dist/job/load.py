@@ -82,6 +82,11 @@ class Tables:
                 f'[data] transform does not go with loss = "{self.method.loss}", which already sets the noise of the '
                 'measurements as they are. Remove transform, or use loss = "squared".'
             )
+        if kind == "gradient" and (own := [each.name for each in self.parameters if each.per]):
+            raise JobError(
+                f"[parameters.{own[0]}] per applies only to a simulator: a group's step and errors come from its "
+                "residuals, which a gradient oracle does not give. Return the outputs, or remove per."
+            )
         if kind == "gradient":
             given = [f"[data] {key}" for key in SIMULATOR_KEYS if getattr(self.data, key)]
             given += ["[method] loss"] if self.method.loss != "squared" else []

@@ -18,7 +18,7 @@ from lpigd_dist.job.schema import DataTable
 from lpigd_dist.job.summaries import refuse_summaries
 from lpigd_dist.oracles.observables import label_code
 from lpigd_dist.solver.losses import LOSSES
-from lpigd_dist.solver.problem import Parameter, Problem
+from lpigd_dist.solver.problem import Grouping, Parameter, Problem
 
 
 def read_file(path: Path, data: DataTable, fitting: bool = True) -> Rows:
@@ -61,6 +61,7 @@ def without_missing(rows: Rows, data: DataTable, needs_outputs: bool = True) -> 
 def _spoiling_gaps(empty: dict[str, Mask], data: DataTable, needs_outputs: bool) -> dict[str, Mask]:
     """For each column, the rows that are of no use because it is empty."""
     gaps = {name: empty[name] for name in (*data.inputs, *data.steps, *filter(None, [data.group]))}
+    gaps |= {name: empty[name] for name in data.per if needs_outputs}
     if needs_outputs and data.outputs and not data.along:
         gaps[data.outputs[0]] = np.all([empty[name] for name in data.outputs], axis=0)
     for output, sigma in zip(data.outputs, _for_each_output(data.sigma, data), strict=False):
@@ -92,7 +93,20 @@ def make_problem(rows: Rows, data: DataTable, parameters: tuple[Parameter, ...])
         drops_failed_rows=data.failed_rows == "drop",
         row_numbers=rows.block.lines,
         censored=_censored(rows, data),
+        groupings=tuple(_grouping(rows, data, name) for name in data.per),
     )
+
+
+def _grouping(rows: Rows, data: DataTable, column: str) -> Grouping:
+    """The labels come in the order of their first rows. A row to predict may have none, which is the empty text."""
+    cells = rows.block.cells.get(column, pl.Series([""] * len(rows.block.lines)))
+    if column in data.categories:
+        cells = pl.Series(data.categories[column]).gather(cells.cast(pl.Int64))
+    elif cells.dtype.is_float():
+        cells = (cells + 0.0).cast(pl.String).str.strip_suffix(".0")
+    cells = cells.cast(pl.String).fill_null("")
+    labels = cells.unique(maintain_order=True)
+    return Grouping(column, tuple(labels), cells.cast(pl.Enum(labels)).to_physical().to_numpy().astype(np.intp))
 
 
 def observable_labels(rows: Rows, data: DataTable) -> dict[float, str]:

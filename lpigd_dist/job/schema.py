@@ -164,6 +164,19 @@ class DataTable(Dialect):
     along: Name | None = None
     signals: OneOrMore[Name] = ()
     observable: Name | None = None
+    _per: tuple[str, ...] = ()
+
+    @property
+    def per(self) -> tuple[str, ...]:
+        """The columns that the parameters' `per` names."""
+        return self._per
+
+    def grouped_by(self, columns: Iterable[str | None]) -> Self:
+        grouped = self.model_copy()
+        grouped._per = tuple(dict.fromkeys(filter(None, columns)))
+        if measured := set(grouped.per) & {*self.outputs, *self.trajectory}:
+            raise JobError(f"per names {min(measured)!r}, which is an output or a step. Name a column of labels.")
+        return grouped
 
     @property
     def trajectory(self) -> tuple[str, ...]:
@@ -192,7 +205,7 @@ class DataTable(Dialect):
     @property
     def columns(self) -> tuple[str, ...]:
         """Every column that the job fits with, once each."""
-        group = (self.group,) if self.group else ()
+        group = (self.group, *self.per) if self.group else self.per
         return tuple(dict.fromkeys((*self.inputs, *self.steps, *self.outputs, *self.sigma_columns, *group)))
 
     @property
@@ -242,6 +255,8 @@ class ParameterTable(Table):
     log: bool = False
     fixed: bool = False
     prior: PriorTable | None = None
+    per: Name | None = None
+    random: bool = False
 
     @model_validator(mode="after")
     def _values_fit_together(self) -> Self:
@@ -253,6 +268,8 @@ class ParameterTable(Table):
             raise ValueError(f"start {self.start} is outside [{self.min}, {self.max}]. Move it, or widen the bounds")
         if self.log and (self.start <= 0 or -math.inf < self.min < 0 or (self.prior and self.prior.mean <= 0)):
             raise ValueError("log = true needs a positive start, min and prior mean. Change them, or remove log")
+        if self.random and not self.per:
+            raise ValueError("random = true draws a value for each group. Name the groups' column with per")
         return self
 
 
@@ -349,4 +366,6 @@ def _parameter(name: object, entry: object) -> Parameter:
     keys = entry if isinstance(entry, Mapping) else {"start": entry}
     given = validate(ParameterTable, {key: value for key, value in keys.items() if value is not None}, where)
     prior = Prior(given.prior.mean, given.prior.sd or math.inf) if given.prior else None
-    return Parameter(name, given.start, given.min, given.max, given.log, given.fixed, prior)
+    # A fixed parameter has its one value in every group.
+    per, random = (None, False) if given.fixed else (given.per, given.random)
+    return Parameter(name, given.start, given.min, given.max, given.log, given.fixed, prior, None, per, random)

@@ -38,4 +38,10 @@ class Answer:
     log_likelihood_error: float | None = None  # what interpolation may have added; twice this in `aic` and `bic`
     aic: float | None = None
     bic: float | None = None
+    # For a parameter with `per`: its column, and its value and error for each label. `parameters` has the typical one.
+    per_column: dict[str, str] = field(default_factory=dict)
+    per: dict[str, dict[str, float]] = field(default_factory=dict)
+    per_stderr: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    spread: dict[str, float] = field(default_factory=dict)  # of a random one; in natural logarithms with `log`
+    spread_stderr: dict[str, float | None] = field(default_factory=dict)
     error_model: dict[str, Any] | None = None  # what bands, profiles and posteriors start from

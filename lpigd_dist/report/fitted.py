@@ -31,8 +31,9 @@ def write_fitted(
     `more` has further columns for the end.
     """
     as_csv = path.suffix != ".parquet"
-    text = _as_text if as_csv else str
-    labels = column_labels(signature)
+    text = as_text if as_csv else str
+    own = {each.column: each.labels for each in problem.groupings if each.column not in problem.inputs}
+    labels = own | column_labels(signature)
     table: dict[str, pl.Series] = {}
     for name, values in chain(_columns(problem, fitted, signature), more):
         series = pl.Series(values, nan_to_null=True)
@@ -87,8 +88,11 @@ def _columns(problem: Problem, fitted: Array, signature: Signature) -> Iterator[
         yield f"{name}_residual", measured[:, index] - fitted[:, index]
         if problem.censored is not None and problem.censored[:, index].any():
             yield f"{name}_censored", problem.censored[:, index].astype(np.int8)
+    for grouping in problem.groupings:
+        if grouping.column not in (*problem.inputs, *signature.along):
+            yield grouping.column, grouping.codes
     yield "row", np.arange(1, len(fitted) + 1) if problem.row_numbers is None else problem.row_numbers
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
     return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell

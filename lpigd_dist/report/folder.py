@@ -13,7 +13,7 @@ import numpy as np
 from lpigd_dist.errors import JobError, LpigdError, WorkerError
 from lpigd_dist.files import free_number, numbered, remove_partial_files, replacing, write_text
 from lpigd_dist.job.job import Job
-from lpigd_dist.report import html
+from lpigd_dist.report import groups, html
 from lpigd_dist.report.fitted import SUFFIXES, suffix_for, write_fitted
 from lpigd_dist.report.page import Page, RowPlots, fit_page, row_plots
 from lpigd_dist.report.result import FILE as RESULT_FILE
@@ -63,14 +63,14 @@ class Folder:
         """Clear away what a kill left, and set aside what could be taken for this fit's answer if it fails."""
         remove_partial_files(self.path)
         if not is_same_fit:
-            for file, kept in self._places_aside((RESULT_FILE, NODES_FILE, *FITTED_FILES)):
+            for file, kept in self._places_aside((RESULT_FILE, NODES_FILE, groups.FILE, *FITTED_FILES)):
                 file.rename(kept)
             for name in (html.FILE, html.DATA_FILE, html.UNFINISHED_FILE):
                 (self.path / name).unlink(missing_ok=True)
 
     def _places_aside(self, names: Sequence[str]) -> list[tuple[Path, Path]]:
         """Those of these files that exist, each with its name.N.ext. One result's files share their N."""
-        every = [self.path / name for name in (RESULT_FILE, NODES_FILE, *FITTED_FILES)]
+        every = [self.path / name for name in (RESULT_FILE, NODES_FILE, groups.FILE, *FITTED_FILES)]
         number = free_number(*every)
         return [(file, numbered(file, number)) for file in every if file.name in names and file.exists()]
 
@@ -81,7 +81,7 @@ class Folder:
             with self._drawing:
                 current = solution()
                 self._drawn, self._drawn_step = (
-                    (current, row_plots(self._job, current.fitted, current.nodes)),
+                    (current, row_plots(self._job, current.fitted, current.nodes, current.per)),
                     last_step,
                 )
         self.note_running(standing)
@@ -101,7 +101,7 @@ class Folder:
         html.write_report(self.path)
 
     def _page(self, result: Result, standing: Standing, solution: Solution, verdict: str) -> Page:
-        return fit_page(result, standing, row_plots(self._job, solution.fitted, solution.nodes), verdict)
+        return fit_page(result, standing, row_plots(self._job, solution.fitted, solution.nodes, solution.per), verdict)
 
     def write(self, result: Result, standing: Standing, solution: Solution) -> None:
         """After a copy of what it replaces, the result comes first: it is small, and matters most."""
@@ -110,6 +110,8 @@ class Folder:
             file.write(file_text(result))
         with replacing(self.path / NODES_FILE) as file:
             np.save(file, solution.nodes)
+        if result.per:
+            groups.write_per(self.path / groups.FILE, result)
         self._store(self._page(result, standing, solution, result.status), html.DATA_FILE)
         self.end()
         fitted_file = self.path / f"{FITTED}{suffix_for(result.rows)}"
@@ -122,7 +124,9 @@ class Folder:
         stored = self.stored_result()
         # The fitted values are large, and a run that only replays writes the same ones again.
         is_repeated = stored and stored[0].parameters == result.parameters and result.fitted is not None
-        for file, kept in self._places_aside((RESULT_FILE, NODES_FILE, *(() if is_repeated else FITTED_FILES))):
+        for file, kept in self._places_aside(
+            (RESULT_FILE, NODES_FILE, groups.FILE, *(() if is_repeated else FITTED_FILES))
+        ):
             with replacing(kept) as copy, file.open("rb") as original:
                 shutil.copyfileobj(original, copy)
 

@@ -13,10 +13,12 @@ from lpigd_dist.calls import Array
 from lpigd_dist.job.job import Job
 from lpigd_dist.report import plots
 from lpigd_dist.report.fitted import call_columns, column_labels, measurements
+from lpigd_dist.report.groups import GroupViews, group_views
 from lpigd_dist.report.plots import COLUMNS, LINES, Axis, Mark, Plot, Scale
 from lpigd_dist.report.result import Result, Step
 from lpigd_dist.report.standing import Standing
 from lpigd_dist.report.summary import Cells, figures, parameter_table
+from lpigd_dist.solver.problem import GroupValues
 from lpigd_dist.workers.scheduler import Outcome
 
 # Beyond these, a page is no longer read; the result and the fitted values hold everything.
@@ -40,6 +42,7 @@ class RowPlots:
     predicted: Section
     residuals: Section
     nodes: Section
+    groups: GroupViews | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Page:
     nodes: Section = field(default_factory=Section)
     convergence: Section = field(default_factory=Section)
     workers: Workers | None = None
+    groups: GroupViews | None = None
 
 
 def result_page(result: Result, name: str = "") -> Page:
@@ -75,12 +79,13 @@ def result_page(result: Result, name: str = "") -> Page:
     return Page(name, result.status, result.message, result.warnings, figures(result), table, correlations)
 
 
-def row_plots(job: Job, fitted: Array | None, nodes: Array) -> RowPlots:
+def row_plots(job: Job, fitted: Array | None, nodes: Array, per: tuple[GroupValues, ...] = ()) -> RowPlots:
     rows = _Rows(job, fitted)
     return RowPlots(
         _section(rows.predicted(), len(rows.outputs), MOST_OUTPUTS),
         _section(rows.residuals(), len(rows.outputs) * len(rows.abscissae), MOST_RESIDUAL_PLOTS),
         _section(rows.nodes(nodes), len(rows.pairs), MOST_NODE_PLOTS),
+        group_views(job.problem, per, fitted) if per else None,
     )
 
 
@@ -92,6 +97,7 @@ def fit_page(result: Result, standing: Standing, rows: RowPlots, verdict: str) -
         predicted=rows.predicted,
         residuals=rows.residuals,
         nodes=rows.nodes,
+        groups=rows.groups,
         convergence=Section(list(_convergence(result, standing.tolerance))),
         workers=_workers(standing),
     )

@@ -9,6 +9,7 @@ import numpy as np
 from lpigd_dist.calls import Array
 from lpigd_dist.job.job import Job
 from lpigd_dist.report.answer import Status
+from lpigd_dist.report.groups import result_fields
 from lpigd_dist.report.result import Result, Step, number
 from lpigd_dist.report.timeline import Timeline
 from lpigd_dist.report.usage import Usage
@@ -101,6 +102,7 @@ class Standing:
             fitted=solution.fitted,
             job=self.job,
             **_likelihood(solution),
+            **result_fields(self.job.problem, solution.per),
         )
 
     def _intervals(self, ends: Array | None) -> dict[str, list[float | None] | None]:

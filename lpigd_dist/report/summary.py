@@ -80,6 +80,9 @@ def _line(result: Answer, name: str) -> dict[str, str]:
     text, plain_text, robust_text = rounded(value, plain, robust)
     marked = {"fixed": result.fixed, "unidentified": result.unidentified, "at a bound": result.at_bound}
     remark = next((remark for remark, names in marked.items() if name in names), "")
+    if name in result.per:
+        remark = ", ".join(filter(None, (f"typical of {len(result.per[name]):,} by {result.per_column[name]}", remark)))
+    spread = rounded(result.spread[name], result.spread_stderr.get(name)) if name in result.spread else ("", "-")
     error = min(filter(None, (plain, robust)), default=None)
     return {
         "parameter": name,
@@ -87,17 +90,25 @@ def _line(result: Answer, name: str) -> dict[str, str]:
         "stderr": plain_text,
         "stderr_robust": "" if robust_text in ("-", plain_text) else robust_text,
         "95% interval": _interval(value, error, result.intervals.get(name)),
+        "spread": spread[0],
+        "its stderr": "" if spread[1] == "-" else spread[1],
         "": remark,
     }
 
 
 def parameter_table(result: Answer) -> Cells:
     cells = [_line(result, name) for name in list(result.parameters)[:MOST_PARAMETERS]]
-    empty = {"stderr_robust": "", "95% interval": "-"}  # such a column is left out if it says nothing
+    empty = {
+        "stderr_robust": "",
+        "95% interval": "-",
+        "spread": "",
+        "its stderr": "",
+    }  # such a column is left out if it says nothing
     header = tuple(name for name in cells[0] if any(line[name] != empty.get(name) for line in cells))
     lines = [tuple(line[name] for name in header) for line in cells]
     hidden = len(result.parameters) - len(lines)
     notes = [f"{hidden:,} more parameters are in the result's `parameters`."] if hidden else []
+    notes += ["Each group's values are in the result's `per`, and in per.csv."] * bool(result.per)
     return Cells(header, lines, notes)
 
 

@@ -110,6 +110,8 @@ def _refuse_unlike(fits: Mapping[str, Result]) -> None:
             raise JobError(f"{name} has the status {each.status}. Only fits that converged can be compared.")
         if each.loss is None:
             raise JobError(f"{name}: {GRADIENT.format('AIC')}")
+        if each.per:
+            raise JobError(f"{name} has parameters for each group, which compare cannot rank. Read each result's aic.")
         if each.aic is None or each.error_model is None:
             raise JobError(
                 f"{name} has no likelihood. If an earlier release made it, run the fit again. Data without noise has "

@@ -11,6 +11,7 @@ from lpigd_dist.solver.asking import Asking
 from lpigd_dist.solver.inference.error_model import ErrorModel
 from lpigd_dist.solver.problem import Parameter, Problem
 from lpigd_dist.text import counted
+from lpigd_dist.uncertainty.groups import NO_BANDS, predict_groups
 
 BANDS = ("stderr", "low", "high", "measurement_low", "measurement_high")
 
@@ -29,6 +30,8 @@ def forecast(
     from lpigd_dist.solver.inference.predict import at_start, plain_evaluations, predict
     from lpigd_dist.solver.uncertainty import bands
 
+    if fitted.per:
+        return Forecast((yield from predict_groups(problem, fitted, accuracy)), {}, [NO_BANDS] * has_bands)
     if not has_bands or fitted.error_model is None:
         theta = np.array([fitted.parameters[parameter.name] for parameter in problem.parameters])
         note = (

@@ -13,7 +13,7 @@ import pytest
 from lpigd_dist.examples import starter
 
 TRUTH = dict.fromkeys(["simulate", "command", "umbridge"], starter.ENZYME)
-TRUTH |= {"gradient": starter.FAILURES, "trajectory": starter.BATTERY, "fmu": starter.BATTERY}
+TRUTH |= {"gradient": starter.FAILURES, "trajectory": starter.BATTERY, "fmu": starter.BATTERY, "groups": starter.TABLET}
 
 
 def lpigd(*arguments, cwd, status=0):

@@ -11,7 +11,7 @@ from lpigd_dist.report.result import Result
 FIELDS = (
     "format status message parameters stderr covariance at_bound stderr_robust unidentified rmse warnings loss "
     "error_estimate rows nodes rounds oracle_calls replayed_calls failed_calls seconds columns fixed failed_rows "
-    "intervals log_likelihood log_likelihood_error aic bic error_model"
+    "intervals log_likelihood log_likelihood_error aic bic per_column per per_stderr spread spread_stderr error_model"
 )
 
 

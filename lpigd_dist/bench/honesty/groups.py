@@ -154,7 +154,7 @@ class _Marginal:
         self.sizes = problem.flat.sizes[self.index[0]]
 
     def judge(self, found: Solution, flat: Array) -> Judgement:
-        case, p, r = self.problem.case, len(self.own), np.count_nonzero(self.own)
+        case, p, r = self.problem.case, len(self.own), int(self.own.sum())
         self.z = self.case.searched(flat)
         answer, typical = self.z.copy(), case.searched(found.theta)
         errors = found.stderr / np.where([each.log for each in case.problem.parameters], found.theta, 1.0)

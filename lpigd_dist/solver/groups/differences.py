@@ -58,7 +58,7 @@ class Differences:
 
     def second(self, z: Array, eta: Array, cells: Mask) -> Asking[SecondDerivatives]:
         """It renews the Jacobian too."""
-        inner = list(self._layout.inner)
+        inner: list[int] = self._layout.inner.tolist()
         moves, changes, own = yield from self._three_points(z, eta, cells)
         values = np.zeros((*eta.shape, len(inner), z.shape[1]))
         values[..., range(len(inner)), inner] = own[..., inner]
@@ -125,7 +125,7 @@ class Differences:
             found = np.moveaxis((yield from simulator.values(points, cells)) - eta, 0, -1)
             np.copyto(changes, found, where=cells[layout.row_cell, None, None])
             failed = np.isnan(layout.by_cell(changes.sum(axis=1)))
-            if not (cells := failed.any(axis=1)).any():
+            if not (cells := np.asarray(failed.any(axis=1))).any():
                 break
             moves = np.where(failed, otherwise, moves)
         # A move that a bound has cut to nothing shows no effect.

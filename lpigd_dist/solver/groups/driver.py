@@ -87,8 +87,8 @@ class GroupSolver:
             if len(far):
                 message += f" The farthest groups are {listed(grouping.column, [grouping.labels[i] for i in far])}."
         squared = self._refinement.squared_error if self._refinement else 0.0
-        distances = self._search.estimate
-        error = likelihood_error(squared, float(np.linalg.norm([distances.outer, *distances.groups])))
+        left = self._search.estimate
+        error = likelihood_error(squared, float(np.linalg.norm([left.outer, *left.groups])))
         solution = conclude_groups(self._setting, self._search.model, self._nodes(), error)
         return replace(
             solution, status=ending.status if ending else "running", message=message, error_estimate=estimate

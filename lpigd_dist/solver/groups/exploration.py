@@ -67,7 +67,7 @@ def _from_the_median(model: LocalModel, simulator: Simulator, weak: Mask) -> Ask
     """A group that is undetermined, or fits far worse than most, may do better with the other groups' values."""
     layout, point = model.layout, model.point
     poor = poorly_fitted(model)
-    odd = (layout.split(weak)[1].any(axis=1) | poor) & (layout.by_group(~simulator.exact + 0.0) == 0)
+    odd = (layout.split(weak)[1].any(axis=1) | poor) & (layout.by_group(np.where(simulator.exact, 0.0, 1.0)) == 0)
     usual = layout.split(point.u)[1][~poor]
     if not odd.any():
         return None

@@ -189,7 +189,7 @@ class LocalModel:
         """How far these gradients in the unknowns and in the variances shift the minimum."""
         outer, groups = self.inverse.squares(gradient)
         if score is not None:
-            outer += abs(score @ self.scoring.inverse(self.scoring.free(self.tolerance, self.floored)) @ score)
+            outer += abs(float(score @ self.scoring.inverse(self.scoring.free(self.tolerance, self.floored)) @ score))
         return Distances.of_squares(outer, groups)
 
     @cached_property

@@ -224,7 +224,7 @@ class Refinement:
         z = points[:, self._sites.x.shape[1] :]
         values, first = yield from self._simulator.call(self._simulator.run_site[runs], z, np.arange(len(z)))
         nodes = Nodes(points, values[first[:, None] + np.arange(self._lines)].reshape(len(z), -1))
-        return nodes.take(~np.isnan(nodes.values).any(axis=1))
+        return nodes.take(~np.isnan(nodes.values.sum(axis=1)))
 
     def _compare(self, fresh: Nodes) -> None:
         """Hold the surrogate against calls that it has not seen, and make nodes of them."""

@@ -148,8 +148,9 @@ def _with_likelihood(solution: Solution, model: LocalModel, error: float | None)
     scales = 0 if rule.known else 1 if rule.shared else len(point.scale)
     estimated = len(layout) - (layout.groups - 1) * len(point.variances) + scales
     aic, bic = np.array([2, np.log(np.count_nonzero(objective.measured.root))]) * estimated - 2 * total
-    found = vars(solution) | {"log_likelihood": total}
-    return SimulatorSolution(**found, log_likelihood_error=error, aic=float(aic), bic=float(bic))
+    return SimulatorSolution(
+        **vars(replace(solution, log_likelihood=total)), log_likelihood_error=error, aic=float(aic), bic=float(bic)
+    )
 
 
 def _warnings(

@@ -30,7 +30,7 @@ def find_start(outputs: OracleOutputs, method: Method, width: int, pooling_is_ch
     """From a poor start each group would run to a plateau of its own, so all rows are first fitted as one group."""
     evaluations, sites, z = outputs.evaluations, outputs.evaluations.sites, outputs.evaluations.space.start
     evaluations.reason = "start: each parameter's size, and the oracle's noise"
-    ids = np.arange(min(np.searchsorted(sites.line_start, 2 * TUNING.noise_nodes), len(sites)))
+    ids = np.arange(min(int(np.searchsorted(sites.line_start, 2 * TUNING.noise_nodes)), len(sites)))
     yield from evaluations.fetch([(ids, z)])
     pools = pooling_is_cheap or method.starts > 1 or _is_poor(outputs, ids, z)
     if pools:
