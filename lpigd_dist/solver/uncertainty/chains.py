@@ -10,7 +10,7 @@ from lpigd_dist.calls import Array
 from lpigd_dist.solver.surrogate.regression import upper_root
 
 WALKERS = 80
-COMPONENTS = 12  # This many follow a curved valley.
+COMPONENTS = 28  # This many follow a curved valley.
 TAILS = 5.0  # The proposals have Student's tails with these degrees of freedom, so as to cover the density's.
 QUANTILES = np.array([0.025, 0.5, 0.975])
 
@@ -41,7 +41,7 @@ class Mixture:
             cut = np.clip(0.0, *np.quantile(along, [0.2, 0.8]))
             clusters[-1:] = clusters[-1][along <= cut], clusters[-1][along > cut]
         roots = np.array([whole, *(_root(each, 1e-6 * whole @ whole.T) for each in clusters)])
-        shares = np.array([len(draws) / 2, *map(len, clusters)])
+        shares = np.array([len(draws) / 4, *map(len, clusters)])
         means = np.array([each.mean(axis=0) for each in (draws, *clusters)])
         return cls(shares / shares.sum(), means, roots, np.linalg.inv(roots))
 

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 import scipy
 
-from lpigd_dist.calls import Array
+from lpigd_dist.calls import Array, Mask
 from lpigd_dist.errors import JobError
 from lpigd_dist.solver.asking import Asking
 from lpigd_dist.solver.inference.error_model import ErrorModel
@@ -84,15 +84,15 @@ class PosteriorSearch:
         self._chains = np.clip(design.z + inside, *self._limits).reshape(4, -1, p)
         self._advance(self._heat, EXPLORING_STEPS)
         for _ in range(MOST_ROUNDS):
-            self._refuse_improper()
+            draws = self._some(self._advance(self._heat, EXPLORING_STEPS))
+            yield from self._refuse_improper(draws)
             if design.is_spent:
                 break
-            draws = self._some(self._advance(self._heat, EXPLORING_STEPS))
             if self._error(draws, self._heat) <= PARAMETER_GOAL:
                 if (yield from design.refine(INPUT_GOAL)) or not (yield from self._check(draws)):
                     continue
-                self._refuse_improper()
                 outcome, error = self._sampled(is_checked=True)
+                yield from self._refuse_improper(self._chains.reshape(-1, p)[:: 1 + self._chains.size // 50_000])
                 if error <= 1.5 * PARAMETER_GOAL:
                     self._outcome = outcome
                     return
@@ -160,11 +160,19 @@ class PosteriorSearch:
         spread = np.sqrt(np.mean(((design.surface(random)[0] - before(random)[0]) * self._factors(random)) ** 2))
         return bool(max(ratio, 1.0) * error <= 1.5 * PARAMETER_GOAL and spread <= LARGEST_MISS and np.isfinite(ratio))
 
-    def _refuse_improper(self) -> None:
-        design, surface = self._design, self._design.surface
-        low = (surface.observed - surface.observed.min()) * self._factors(surface.points) < PLATEAU
-        beyond = np.array([surface.points[low] < design.far[0], surface.points[low] > design.far[1]]).any(axis=1)
-        for side, index in np.argwhere(beyond & design.unbounded & ~design.space.has_prior)[:1]:
+    def _on_plateau(self, z: Array, values: Array) -> Mask:
+        """(k, 2, p): which points lie far out on a side that nothing but the data could close, with a low criterion."""
+        design = self._design
+        low = (values - design.surface.observed.min()) * self._factors(z) < PLATEAU
+        beyond = np.stack([z < design.far[0], z > design.far[1]], axis=1)
+        return beyond & design.unbounded & ~design.space.has_prior & low[:, None, None]
+
+    def _refuse_improper(self, draws: Array) -> Asking[None]:
+        """Only a call can prove a plateau, so one is made if these draws have reached any."""
+        design = self._design
+        if len(suspects := draws[self._on_plateau(draws, design.surface.cautious(draws)).any(axis=(1, 2))]):
+            yield from design.add(suspects[:1])
+        for side, index in np.argwhere(self._on_plateau(design.surface.points, design.surface.observed).any(axis=0)):
             far = design.space.theta(np.where(np.arange(len(design.z)) == index, design.far[side], design.z))
             raise JobError(
                 f"The posterior of {design.space.names[index]} cannot be normalised: the data still allows "

@@ -236,7 +236,8 @@ class ProfileSearch:
         """How much the profile would rise over the interval's half-width, at its slope at this end."""
         design, inner = self._design, z.copy()
         inner[index] -= (step := (z[index] - self._best[index]) / 20)
-        fall = np.subtract(*design.surface.cautious(np.array([z, self._minimum(inner, index)])))
+        # The penalty is left out, or a wall would pass for a steep profile.
+        fall = np.subtract(*design.surface(np.array([z, self._minimum(inner, index)]))[0])
         is_open = other[index] == design.far[(1 - side) // 2, index]
         half = abs(z[index] - self._best[index]) if is_open else abs(z[index] - other[index]) / 2
         if design.space.log[index] and side > 0:  # In natural units the upper end moves further than its logarithm.
