@@ -27,7 +27,9 @@ def uncertainty(
         float,
         typer.Option(min=0, help="Where all rows would take the peers longer, they run on a corrected surrogate."),
     ] = 60,
-    steps: Annotated[int, typer.Option(min=100, help="Of emcee, whose calls are scaled to 2,000 effective draws.")] = 5000,
+    steps: Annotated[
+        int, typer.Option(min=100, help="Of emcee, whose calls are scaled to 2,000 effective draws.")
+    ] = 5000,
     seed: Annotated[int, typer.Option(min=0, help="Of the generated data and of every method.")] = 0,
     processes: Processes = 1,
     out: Out = DEFAULT_OUT,

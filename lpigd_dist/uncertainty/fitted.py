@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from lpigd_dist.api import Location, as_result, assemble
@@ -67,6 +68,9 @@ class Fitted:
                 f"This result has no estimate of its noise, which a {what} needs. If an earlier release made it, run "
                 "the fit again. Data without noise, or with no more measurements than parameters, has none."
             )
+        if result.failed_rows:
+            numbers = np.arange(len(job.problem.x)) if job.problem.row_numbers is None else job.problem.row_numbers
+            job = replace(job, problem=job.problem.with_rows(~np.isin(numbers, result.failed_rows)))
         model = ErrorModel.from_dict(result.error_model)
         if digests(job.problem) != (model.measurements, model.conditions) or (
             job.method.loss,
@@ -81,8 +85,7 @@ class Fitted:
     @property
     def problem(self) -> Problem:
         """With the parameters starting at the answer."""
-        starts = (replace(each, start=self.result.parameters[each.name]) for each in self.job.problem.parameters)
-        return replace(self.job.problem, parameters=tuple(starts))
+        return self.job.problem.started_at(self.result.theta)
 
     @property
     def warnings(self) -> list[str]:

@@ -35,7 +35,9 @@ def test_a_counts_band_is_poissons_and_a_logged_outputs_stays_positive():
     result = lpigd.fit(decay, X, rng.poisson(decay([X], [20, 1])), [15, 0.8], loss="poisson", on="inline")
     found = lpigd.predict(result, X[::100], simulate=decay, on="inline")
     assert np.abs(found.measurement_high - stats.poisson.ppf(0.975, found.values)).max() <= 1
-    result = lpigd.fit(decay, X, decay([X], [2, 1]) * rng.lognormal(0, 1, 2000), [1.5, 0.8], transform="log", on="inline")
+    result = lpigd.fit(
+        decay, X, decay([X], [2, 1]) * rng.lognormal(0, 1, 2000), [1.5, 0.8], transform="log", on="inline"
+    )
     found = lpigd.predict(result, X[::100], simulate=decay, on="inline")
     assert found.measurement_low / found.values == pytest.approx(np.exp(-1.96), rel=0.15)
 

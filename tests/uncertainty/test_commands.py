@@ -46,5 +46,7 @@ def test_a_folder_is_profiled_on_workers_until_its_data_changes(line, tmp_path, 
 @pytest.mark.slow
 def test_the_benchmark_agrees_with_minos_and_emcee(tmp_path):
     pytest.importorskip("iminuit")
-    (found,) = json.loads(lpigd(f"bench uncertainty --problem few_rows --steps 200 --json --out {tmp_path}").stdout)["results"]
+    (found,) = json.loads(lpigd(f"bench uncertainty --problem few_rows --steps 200 --json --out {tmp_path}").stdout)[
+        "results"
+    ]
     assert found["is_exact"] and found["profile"]["error"] < 0.05 and found["posterior"]["error"] < 0.3

@@ -13,12 +13,16 @@ def kinked(x, theta):
 
 
 def test_close_fits_get_nodes_until_their_difference_is_right():
-    fits = {f"seed {seed}": lpigd.fit(kinked, X, Y, [0.8, 0.1], on="inline", seed=seed, tolerance=0.2) for seed in (0, 1)}
+    fits = {
+        f"seed {seed}": lpigd.fit(kinked, X, Y, [0.8, 0.1], on="inline", seed=seed, tolerance=0.2) for seed in (0, 1)
+    }
     found = lpigd.compare(fits)
     assert found.status == "converged" and found.oracle_calls > 0
     for each in found.fits:
         misses = Y - kinked(X.T, fits[each.name].theta)
-        assert each.aic == pytest.approx(6 - 2 * stats.norm.logpdf(misses, 0, np.sqrt(np.mean(misses**2))).sum(), abs=0.14)
+        assert each.aic == pytest.approx(
+            6 - 2 * stats.norm.logpdf(misses, 0, np.sqrt(np.mean(misses**2))).sum(), abs=0.14
+        )
 
 
 def test_a_certain_order_costs_no_call_and_other_data_is_refused(line):

@@ -28,7 +28,9 @@ def censored(f, y):
     return optimize.minimize_scalar(loss, bounds=(0.01, 1)).fun
 
 
-@pytest.mark.parametrize("kind", ["poisson", "bernoulli", pytest.param("censored", marks=pytest.mark.slow), "huber", "prior"])
+@pytest.mark.parametrize(
+    "kind", ["poisson", "bernoulli", pytest.param("censored", marks=pytest.mark.slow), "huber", "prior"]
+)
 def test_the_ends_are_where_the_likelihood_on_all_rows_has_fallen_enough(kind):
     def model(x, theta):
         return special.expit(theta[0] - theta[1] * x[0])
@@ -52,7 +54,9 @@ def test_the_ends_are_where_the_likelihood_on_all_rows_has_fallen_enough(kind):
         return {"poisson": poisson, "bernoulli": bernoulli, "censored": censored}[kind](f, y)
 
     found = lpigd.profile(result, "b", robust=False)
-    least, *ends = (optimize.minimize_scalar(loss, bounds=(-3, 5), args=(b,)).fun for b in [result.theta[1], *found.intervals["b"]])
+    least, *ends = (
+        optimize.minimize_scalar(loss, bounds=(-3, 5), args=(b,)).fun for b in [result.theta[1], *found.intervals["b"]]
+    )
     assert found.status == "converged"
     assert np.sqrt(2 * (np.array(ends) - least)) == pytest.approx(1.96, rel=0.05)
 
@@ -103,6 +107,19 @@ def test_what_has_no_profile_is_refused_by_name(line):
     with pytest.raises(lpigd.JobError, match="gradient oracle"):
         lpigd.profile(lpigd.minimize(lambda x, theta: theta - x, line.x, [0.0], on="inline"))
     result = line.fit()
-    for options, cause in (({"parameters": ["c"]}, "'c' is not"), ({"level": 95}, "level"), ({"loss": "huber"}, "loss")):
+    for options, cause in (
+        ({"parameters": ["c"]}, "'c' is not"),
+        ({"level": 95}, "level"),
+        ({"loss": "huber"}, "loss"),
+    ):
         with pytest.raises(lpigd.JobError, match=cause):
             lpigd.profile(result, **options)
+
+
+def test_rows_that_the_fit_dropped_stay_out(line):
+    def failing(x, theta):
+        return np.nan if x[0] > 1 else line.simulate(x, theta)
+
+    x, y = np.r_[line.x, 2], np.r_[line.y, 0]
+    found = lpigd.profile(lpigd.fit(failing, x, y, {"a": 0.5, "b": 1.0}, on="inline", failed_rows="drop"))
+    assert found.intervals["b"] == pytest.approx(lpigd.profile(line.fit()).intervals["b"], abs=0.005)

@@ -54,8 +54,7 @@ def at_answer(case: Case, counter: Counter) -> tuple[Problem, SimulatorSolution]
     found = solve(counter, case.method, 2)
     if not (isinstance(found, SimulatorSolution) and found.error_model and found.status in ("converged", "stalled")):
         raise JobError(f"The fit of {case.name} ended as {found.status}, or without noise. Pick other problems.")
-    starts = (replace(each, start=value) for each, value in zip(case.problem.parameters, found.theta, strict=True))
-    return replace(case.problem, parameters=tuple(starts)), found
+    return case.problem.started_at(found.theta), found
 
 
 @threadpool_limits.wrap(limits=1, user_api="blas")
@@ -99,7 +98,9 @@ def contest(case: Case, seconds: float, steps: int, seed: int) -> Contest:
         thresholds = count / 2 * np.log1p((scipy.stats.t.ppf(0.975, count - p) * model.widening) ** 2 / (count - p))
     by_minos, by_emcee, each = peers.Counted(loss), peers.Counted(posterior_loss), case.calls_for(case.lines)
     true_ends = peers.minos(case, by_minos, z, np.diff(ends)[:, 0] / 4, thresholds)
-    chain, share = peers.ensemble(by_emcee, rng.permutation(np.unique(posterior.z, axis=0))[: max(WALKERS, 2 * p)], steps, seed)
+    chain, share = peers.ensemble(
+        by_emcee, rng.permutation(np.unique(posterior.z, axis=0))[: max(WALKERS, 2 * p)], steps, seed
+    )
     quantiles, deviations, effective = peers.weighed_quantiles(
         posterior_loss, np.vstack([rng.permutation(chain)[:4000], posterior.z]), rng
     )

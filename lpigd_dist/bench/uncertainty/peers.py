@@ -29,7 +29,9 @@ def exact_loss(case: Case, z: Array) -> Array:
     if problem.absolute_sigma:
         losses = squares.sum(axis=1) / 2
     else:
-        losses = np.log(squares) @ counts / 2 if problem.sigma is None else counts.sum() * np.log(squares.sum(axis=1)) / 2
+        losses = (
+            np.log(squares) @ counts / 2 if problem.sigma is None else counts.sum() * np.log(squares.sum(axis=1)) / 2
+        )
     return np.where(np.isnan(losses), np.inf, losses)
 
 
