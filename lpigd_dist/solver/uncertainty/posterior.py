@@ -20,6 +20,7 @@ from lpigd_dist.solver.inference.solution import LEVEL
 from lpigd_dist.solver.uncertainty import chains
 from lpigd_dist.solver.uncertainty.chains import QUANTILES, WALKERS
 from lpigd_dist.solver.uncertainty.design import Design
+from lpigd_dist.solver.uncertainty.profile import ProfileSearch
 from lpigd_dist.solver.uncertainty.tuning import INPUT_GOAL, PARAMETER_GOAL, TOLERANCE
 
 MOST_ROUNDS = 60
@@ -33,6 +34,8 @@ GOOD_R_HAT = 1.01
 REALISATIONS = 12  # This many random errors of the surrogate show how far its quantiles may be off.
 LARGEST_MISS = 0.3  # Importance weights whose logarithms spread by this keep nine tenths of the draws.
 PLATEAU = 8.0  # A criterion that has risen by less, far from the answer, leaves the posterior there without an end.
+ENCLOSED = 0.999  # Profiles at this level have to end by the data, and not by the surrogate's penalty.
+UNSURE_END = 0.2  # An end is in doubt if the error there is this share of its rise.
 CHAINS = 4  # The walkers' draws are joined into this many chains.
 
 
@@ -73,6 +76,7 @@ class PosteriorSearch:
         self._heat = 1 + 1.5 / np.sqrt(p)  # The search runs this much hotter, which reaches the tails in any dimension.
         self._limits = design.z + (design.far - design.z) * np.where(design.unbounded, 1.5, 1.0)
         self._chains: Array | None = None
+        self._profiles, self._has_called_ends = ProfileSearch(design, np.arange(p), ENCLOSED), False
         self._outcome: Draws | None = None
 
     def run(self) -> Asking[None]:
@@ -89,7 +93,9 @@ class PosteriorSearch:
             if design.is_spent:
                 break
             if self._error(draws, self._heat) <= PARAMETER_GOAL:
-                if (yield from design.refine(INPUT_GOAL)) or not (yield from self._check(draws)):
+                if (yield from self._enclose()) or design.is_spent or (yield from design.refine(INPUT_GOAL)):
+                    continue
+                if not (yield from self._check(draws)):
                     continue
                 outcome, error = self._sampled(is_checked=True)
                 yield from self._refuse_improper(self._chains.reshape(-1, p)[:: 1 + self._chains.size // 50_000])
@@ -160,17 +166,35 @@ class PosteriorSearch:
         spread = np.sqrt(np.mean(((design.surface(random)[0] - before(random)[0]) * self._factors(random)) ** 2))
         return bool(max(ratio, 1.0) * error <= 1.5 * PARAMETER_GOAL and spread <= LARGEST_MISS and np.isfinite(ratio))
 
+    def _enclose(self) -> Asking[bool]:
+        """Call at the ends of far profiles until the data closes them. True if one was in doubt.
+
+        The penalty can rise so steeply that no draw feels it, and would then cut a plateau short unseen.
+        """
+        design, moved = self._design, False
+        for _ in range(MOST_ROUNDS):
+            ends = self._profiles.unsure_ends(UNSURE_END if self._has_called_ends else 0.0)
+            if not ends or design.is_spent:
+                break
+            moved, self._has_called_ends = moved or self._has_called_ends, True
+            if not len((yield from design.add(np.array(ends)))[0]):
+                break
+            yield from self._refuse_improper(design.surface.points[:0])
+        return moved
+
     def _on_plateau(self, z: Array, values: Array) -> Mask:
         """(k, 2, p): which points lie far out on a side that nothing but the data could close, with a low criterion."""
         design = self._design
         low = (values - design.surface.observed.min()) * self._factors(z) < PLATEAU
-        beyond = np.stack([z < design.far[0], z > design.far[1]], axis=1)
+        beyond = np.stack([z <= design.far[0], z >= design.far[1]], axis=1)
         return beyond & design.unbounded & ~design.space.has_prior & low[:, None, None]
 
     def _refuse_improper(self, draws: Array) -> Asking[None]:
         """Only a call can prove a plateau, so one is made if these draws have reached any."""
         design = self._design
-        if len(suspects := draws[self._on_plateau(draws, design.surface.cautious(draws)).any(axis=(1, 2))]):
+        if len(draws) and len(
+            suspects := draws[self._on_plateau(draws, design.surface.cautious(draws)).any(axis=(1, 2))]
+        ):
             yield from design.add(suspects[:1])
         for side, index in np.argwhere(self._on_plateau(design.surface.points, design.surface.observed).any(axis=0)):
             far = design.space.theta(np.where(np.arange(len(design.z)) == index, design.far[side], design.z))

@@ -79,6 +79,14 @@ class ProfileSearch:
         confirmed = all(map(self._is_confirmed, self._ends))
         self._status = "converged" if confirmed and self._error <= TOLERANCE else "stalled"
 
+    def unsure_ends(self, share: float) -> list[Array]:
+        """The surrogate's present ends at which its error is at least this share of the threshold."""
+        self._locate()
+        unit = self._design.model.widening.min() ** 2
+        return [
+            end.z for end in self._ends if unit * self._doubt(end.z[None])[0] >= share * self._thresholds[end.index]
+        ]
+
     def outcome(self) -> Profiles:
         """The best that is known so far."""
         if not self._ends:
