@@ -12,6 +12,7 @@ def kinked(x, theta):
     return theta[0] * np.abs(x[0] - 0.5 * x[1] - 0.2) + theta[1]
 
 
+@pytest.mark.slow
 def test_close_fits_get_nodes_until_their_difference_is_right():
     fits = {
         f"seed {seed}": lpigd.fit(kinked, X, Y, [0.8, 0.1], on="inline", seed=seed, tolerance=0.2) for seed in (0, 1)

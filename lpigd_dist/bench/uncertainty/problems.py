@@ -29,7 +29,8 @@ def _case(
     logs: Sequence[int] = (),
 ) -> Case:
     """`model` takes the inputs as lines, and `logs` are the places of the `log` parameters."""
-    x = rng.uniform(*np.transpose(box), (rows, len(box)))
+    low, high = np.transpose(box)
+    x = rng.uniform(low, high, (rows, len(box)))
     case = simulator_case(rng, x, lambda x, theta: model(x.T, theta), spans, noise)
     parameters = tuple(replace(each, log=index in logs) for index, each in enumerate(case.problem.parameters))
     return replace(case, problem=replace(case.problem, parameters=parameters))
