@@ -21,7 +21,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: oracle
-          image: lpigd-job:0.2.0
+          image: lpigd-job:0.3.0
           args: [serve, /job/job.toml, --listen, "0.0.0.0:50051", --health-listen, "0.0.0.0:50052",
                  --tls-cert, /run/secrets/tls/tls.crt, --tls-key, /run/secrets/tls/tls.key]
           env:

@@ -39,7 +39,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           containers:
             - name: head
-              image: &image lpigd-job:0.2.0
+              image: &image lpigd-job:0.3.0
               # As in lpigd_dist/workers/ray_node.py: a lost node is noticed in seconds, not in a minute.
               env:
                 - {name: RAY_health_check_period_ms, value: "500"}
