@@ -131,6 +131,32 @@ def test_a_term_that_has_died_out_at_the_start_is_searched_over_decades():
     assert_agrees(lpigd.fit(decay, x, y, [1, 1e5, 1], **INLINE), on_all_rows(lambda theta: decay(x, theta) - y))
 
 
+def test_a_line_that_starts_far_too_low_and_too_narrow_is_not_called_unidentified():
+    rng, x = inputs(2000)
+
+    def model(x, theta):
+        return theta[0] + theta[1] * np.exp(-(((x[:, 0] - 1.5) / theta[2]) ** 2))
+
+    y = model(x, [1, 2, 0.2]) + rng.normal(0, 0.1, len(x))
+    parameters = {"a": 1.0, "b": {"start": 1e-6, "log": True}, "c": {"start": 1e-6, "log": True}}
+    result = lpigd.fit(model, x, y, parameters, **INLINE)
+    assert result.status == "stalled" or result.theta[1] == pytest.approx(2, rel=0.1)
+
+
+def test_a_line_whose_height_and_width_both_start_at_zero_is_found():
+    rng = np.random.default_rng(0)
+    x = 1e7 + rng.uniform(-30, 30, (300, 1))
+
+    def model(x, theta):
+        return theta[0] + theta[1] * theta[3] ** 2 / ((x[:, 0] - theta[2]) ** 2 + theta[3] ** 2)
+
+    y = model(x, [1, 0.5, 1e7, 9]) + rng.normal(0, 0.01, len(x))
+    zero = {"start": 0.0, "min": 0.0}
+    result = lpigd.fit(model, x, y, {"floor": 0.0, "height": zero, "centre": 1e7 + 2, "width": zero}, **INLINE)
+    assert result.status == "converged"
+    assert result.theta[[1, 3]] == pytest.approx([0.5, 9], rel=0.05)
+
+
 def test_rounded_outputs_are_in_the_error_estimate():
     x, y = measurements(300, noise=0.002)
     result = lpigd.fit(lambda x, theta: decay(x, theta).round(2), x, y, PARAMETERS, **INLINE)

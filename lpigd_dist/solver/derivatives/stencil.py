@@ -27,11 +27,13 @@ from lpigd_dist.calls import Array, Indices, Mask
 from lpigd_dist.solver.tuning import TUNING
 
 JITTER = 1e-14  # This share of each variance stands for the rounding of the covariance.
+FARTHEST = 1e20  # A move of this many sizes tells nothing, and the powers of a longer one overflow.
 RIDGE = 1e-12  # This leaves a direction in which no point lies with a huge variance, where it would have none.
 
 
 def remainder_covariance(left: Array, right: Array) -> Array:
     """K for (m, e) and (k, e) moves that are already multiplied by M."""
+    left, right = left.clip(-FARTHEST, FARTHEST), right.clip(-FARTHEST, FARTHEST)
     power, products = TUNING.kernel_power / 2, left @ right.T
     one, other = np.sum(left**2, axis=1)[:, None], np.sum(right**2, axis=1)[None, :]
     large, small = np.maximum(np.maximum(one, other), 1e-150), np.minimum(one, other)
@@ -45,7 +47,9 @@ def remainder_covariance(left: Array, right: Array) -> Array:
 
 def remainder_variance(moves: Array) -> Array:
     """K(u, u) for each line."""
-    return (2 * TUNING.kernel_power - 2) * np.sum(moves**2, axis=-1) ** (TUNING.kernel_power / 2)
+    return (2 * TUNING.kernel_power - 2) * np.sum(moves.clip(-FARTHEST, FARTHEST) ** 2, axis=-1) ** (
+        TUNING.kernel_power / 2
+    )
 
 
 def contrast_variance(moves: Array, contrast: Array) -> float:

@@ -47,7 +47,7 @@ def other_decades(
     """The first few decades at which parameter j has an effect: toward zero (side 0), up (1) or down (-1)."""
     space, last = sizes.space, -1
 
-    def point(decade: int) -> Array:
+    def point(decade: float) -> Array:
         moved = z.copy()
         if space.log[j]:
             moved[j] += side * (decade + 0.5) * np.log(10)
@@ -59,6 +59,12 @@ def other_decades(
         if not (yield from evaluations.succeeds([(ids, point(decade))])):
             break
         if shows(ids, point(decade)).any():
-            return list({point(each).tobytes(): point(each) for each in range(last + 1, decade + 4)}.values())
+            # A threshold's best value lies just beyond where it begins to act.
+            tried = np.union1d(np.linspace(last, decade, 5)[1:], np.arange(last + 1, decade + 4))
+            return list(
+                {
+                    point(each).tobytes(): point(each) for each in tried[np.argsort(tried != decade, kind="stable")]
+                }.values()
+            )
         last = decade
     return []

@@ -45,6 +45,7 @@ class LeastSquares(Objective[Quadratic]):
         self._noise_measured_at = TUNING.noise_nodes  # There were this many nodes with Jacobians then.
         self.summed: Summed | None = None
         self._exploring = False
+        self._redundant = False  # Some combination of parameters has had no effect. A stale Jacobian would give it one.
         self._cuts: deque[tuple[Array, Array]] = deque(maxlen=len(start) + 3)
         self._rates: deque[float] = deque([0.0], maxlen=2)  # Each step has left this share of itself to the next.
         self._step: Array | None = None  # This led here, if it was the model's whole step.
@@ -97,7 +98,8 @@ class LeastSquares(Objective[Quadratic]):
                 self.jumps or bool(np.linalg.norm(short) < np.linalg.norm(noise) / TUNING.upset_change),
                 short,
             )
-        outputs.measured_noise = noise * (noise > TUNING.surprising * rounding)
+        # A short line may lie between two jumps of a solver's error, so it cannot show that the noise is gone.
+        outputs.measured_noise = np.maximum(noise * (noise > TUNING.surprising * rounding), before / 1.5)
         now, then = (
             np.linalg.norm(np.hypot(each, rounding) / self._summation.likelihood.scale)
             for each in (outputs.measured_noise, before)
@@ -151,6 +153,7 @@ class LeastSquares(Objective[Quadratic]):
             self._rates.append(
                 float(np.clip(step @ model.root @ model.newton / (step @ step), 0.0, TUNING.slowest_rate))
             )
+        self._redundant |= bool((np.count_nonzero(model.axes.null, axis=0) > 1).any())
         flatness = float(1 / np.sqrt(1 - max(self._rates)))
         answer, remaining = z, model.distance * flatness
         share = (
@@ -169,7 +172,7 @@ class LeastSquares(Objective[Quadratic]):
             jacobian.now,
             flatness,
             summed.likelihood.mean_loss(summed.sums.tally),
-            wants_derivatives=bool(model.axes.null.size) and model.distance < 1,
+            wants_derivatives=bool(model.axes.null.size or self._redundant) and model.distance < 1,
             # Noise would pass for a rough model, so it is measured whenever that costs little beside the nodes.
             suspects_noise=jacobian.surprised or len(self.jacobian_nodes) > 3 * self._noise_measured_at,
             weak=bool((weak_parameters(model, self.jacobians.sizes) & ~self.space.has_prior).any()),

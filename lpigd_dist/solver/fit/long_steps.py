@@ -40,6 +40,7 @@ class LongSteps:
             objective.jacobian_nodes,
         )
         self._weak = weak_parameters(self._model, self._sizes)
+        self._faint = False  # Some move has had an effect, however small.
         null = self._model.axes_over(~self._weak & self._space.free(self._z)).null.T
         self._null = null / np.abs(null / self._sizes.at(self._z)).max(axis=1, keepdims=True)
         self._follow = self._model.axes_over(~self._weak & ~self._model.held).whiten
@@ -79,6 +80,7 @@ class LongSteps:
     def _over_decades(self) -> Asking[bool]:
         """Toward zero comes first, because a huge value can keep a simulator running for ever."""
         objective, space, z, nodes = self._objective, self._space, self._z, self._nodes[: TUNING.noise_nodes]
+        self._faint = False
         weak, found = self._weak & ~space.has_prior, dict[int, list[Array]]()
         for sides in ((0,), (-1, 1)):
             points: list[Array] = []
@@ -100,18 +102,17 @@ class LongSteps:
             objective.jacobians.restart(self._sizes.measured(resized, 10 * spans, z))
             return True
         # Factors of a product that are all zero act only together.
-        together = space.snapped(z + TUNING.longest_probe * self._together * weak)
-        if (
-            not found
-            and weak.sum() > 1
-            and (yield from self._evaluations.succeeds([(nodes, together)]))
-            and self._shows(nodes, together).any()
-        ):
-            found = {j: [] for j in np.flatnonzero(weak).tolist()}
-            if trial := (yield from objective.trial(together)):
-                return self._jump(trial)
-        if found:
-            names = ", ".join(space.names[j] for j in found)
+        zeros = self._together * weak * (z == 0)
+        moves = [zeros * 10.0**decade for decade in DECADES[::2] if np.count_nonzero(zeros) > 1]
+        for move in [*moves, self._together * weak] if not found and weak.sum() > 1 else ():
+            together = space.snapped(z + TUNING.longest_probe * move)
+            if (yield from self._evaluations.succeeds([(nodes, together)])) and self._shows(nodes, together).any():
+                found = {j: [] for j in np.flatnonzero(move).tolist()}
+                if trial := (yield from objective.trial(together)):
+                    return self._jump(trial)
+        # Each of several may act only faintly until the others have moved too, as a line's height and width do.
+        if found or (self._faint and weak.sum() > 1):
+            names = ", ".join(space.names[j] for j in found or np.flatnonzero(weak).tolist())
             objective.obstacle = (
                 f"changing {names} has no effect here, but does further away; try bounds or another start"
             )
@@ -190,4 +191,6 @@ class LongSteps:
         return np.maximum.reduceat(np.linalg.norm(change, axis=1), starts) * np.sqrt(len(objective.setting.sites.rows))
 
     def _shows(self, ids: Indices, z: Array, least: float = TUNING.least_effect * 10) -> Mask:
-        return self._effects(ids, z) > least
+        effects = self._effects(ids, z)
+        self._faint |= bool(effects.any())
+        return effects > least

@@ -73,7 +73,9 @@ class Indicator:
         root, variance = cell.candidate_error_root, cell.candidate_variance.copy()
         sample = root[: cell.region.sampled]
         sketch = sample.T @ rng.choice([-1.0, 1.0], (len(sample), SKETCH))
-        covariance = root @ np.hstack([self._goal_root(), sketch * np.sqrt(self.exposure / (len(sample) * SKETCH))])
+        covariance = root @ np.hstack(
+            [self._goal_root(), sketch * np.sqrt(abs(self.exposure) / (len(sample) * SKETCH))]
+        )
         unused = ~np.isin(candidates, cell.nodes)
         forced = list(np.flatnonzero(np.isin(candidates, taken)))
         factors = np.zeros((0, len(candidates)))
