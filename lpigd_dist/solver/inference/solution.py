@@ -92,7 +92,7 @@ def conclude(setting: FitSetting, evidence: Evidence) -> Solution:
             rmse=dict(zip(problem.outputs, np.sqrt((misses**2).mean(axis=0).filled(np.nan)).tolist(), strict=True)),
         )
     if evidence.free and evidence.every:
-        known, stretch = space.free(z) & ~evidence.free.unidentified, space.stretch(z)
+        known, stretch = space.free(z) & ~evidence.every.unidentified, space.stretch(z)
         spread = _plain_root(evidence, evidence.free) * np.where(known, stretch, np.nan)[:, None]
         covariance, robust = np.full((len(unknown), len(unknown)), np.nan), unknown.copy()
         covariance[np.ix_(space.moving, space.moving)] = np.where(np.outer(known, known), spread @ spread.T, np.nan)
@@ -105,7 +105,7 @@ def conclude(setting: FitSetting, evidence: Evidence) -> Solution:
             covariance=covariance,
             stderr=np.sqrt(np.diag(covariance)),
             stderr_robust=robust,
-            unidentified=space.named(evidence.free.unidentified),
+            unidentified=space.named(evidence.every.unidentified),
         )
         if isinstance(solution, SimulatorSolution):
             solution = _with_likelihood(setting, solution, evidence, found)
