@@ -75,9 +75,10 @@ class Refinement:
                 return False
             # Nodes that the box leaves behind must not keep a coarse surrogate coarse.
             least = least if self.is_close else round(len(self.nodes) * (1 + TUNING.growth / 2))
-            # A group that the box keeps from fitting would pull at what all share.
+            # A group that the box keeps from fitting would pull at what all share, if it has most of the loss.
             held = layout.using(self._pinned() & layout.joined(False, poorly_fitted(model)[:, None]))
-            if held.any() and np.mean(held | simulator.exact) <= tuning.ODD_SHARE:
+            dominates = model.terms.loss[held[layout.row_cell]].sum() > model.tally.loss.sum() / 2
+            if dominates and np.mean(held | simulator.exact) <= tuning.ODD_SHARE:
                 simulator.exact, wanted = simulator.exact | held, 0
                 continue
             if not self._is_inside(model, before):

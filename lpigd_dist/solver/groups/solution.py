@@ -116,8 +116,12 @@ def _robust(
             "gr,grk->gk", pull, parted
         )
         count = max(layout.groups - 1, 1)
-        variance = np.maximum(np.sum(sums**2, axis=0), plain) * layout.groups / count
-        return np.sqrt(variance), np.full(len(plain), count)
+        # A sandwich over few groups often exceeds the plain variance by chance, which would widen every interval.
+        sandwich = np.sum(sums**2, axis=0)
+        leads = sandwich > TUNING.understated_errors**2 * plain
+        between = leads | layout.random
+        variance = np.where(leads, sandwich, plain) * np.where(between, layout.groups / count, 1.0)
+        return np.sqrt(variance), np.where(between, count, max(freedom, count))
     leverages = model.leverages
     corrected = slope / np.sqrt(np.maximum(1 - leverages, TUNING.least_effect)) if group is None else slope
     scores = np.einsum("nq,nqp->np", corrected, model.jacobian)
