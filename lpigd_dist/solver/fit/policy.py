@@ -107,7 +107,7 @@ def _preliminaries(state: FitState) -> list[Decision]:
             Decision(Action.MEASURE_NOISE, "the oracle may be noisy"),
         ),
         (
-            state.wants_derivatives,
+            state.wants_derivatives and not state.jumps,
             Decision(
                 Action.RELINEARISE, "the standard errors need better derivatives", derivative_goal=state.target / 4
             ),

@@ -102,6 +102,7 @@ class Search:
             # Fresh probes settle the derivatives at once, unless they straddle a jump.
             error, again = objective.iterate.derivative_error, self._derivative_error < np.inf and self._idle_steps > 0
             self._idle_steps, self._unsettled = self._idle_steps + again, self._unsettled + again
+            objective.jumps |= self._unsettled > 2 and objective.iterate.errors.floor < TUNING.clean_oracle
             self._repeats, self._derivative_error = (
                 self._repeats + (error > self._derivative_error / 2),
                 min(error, self._derivative_error),
@@ -169,6 +170,7 @@ class Search:
         """A step is idle if it promised little, and the steps since the last progress have gained next to nothing."""
         model, self.steps = self.objective.iterate.model, self.steps + trial.steps
         self._refusals += not trial.steps
+        self._unsettled *= not (trial.steps and trial.rise < -1)
         promised = -float(model.gradient @ (trial.z - model.z))
         self._gained -= trial.rise * bool(trial.steps)
         # A smooth loss rises less over a shorter step.
@@ -191,12 +193,13 @@ class Search:
             self._idle_steps += 1
 
     def _progress(self) -> None:
-        self._idle_steps, self._unsettled, self._gained, self._tried = 0, 0, 0.0, frozenset()
+        self._idle_steps, self._gained, self._tried = 0, 0.0, frozenset()
 
     def _follow(self, iterate: Iterate) -> None:
         """A shorter distance is progress too. Validation holds only near where it was made."""
         model = iterate.model
-        if self._idle_steps and not self.objective.jumps and model.distance < self._least_distance / 2:
+        sure = np.hypot(model.distance, iterate.derivative_error / 2) if model.distance else np.inf
+        if self._idle_steps and not self.objective.jumps and sure < self._least_distance / 2:
             self._progress()
         if not self._idle_steps:
             self._least_distance = model.distance if self._gained == 0 else min(self._least_distance, model.distance)
@@ -218,8 +221,6 @@ class Search:
             )
         if self.steps + self._refusals >= self._optimizer.most_steps:
             return replace(decision, reason=f"{self.steps} steps were not enough")
-        if (
-            self.objective.jumps or self._unsettled > 2
-        ) and self.objective.iterate.errors.floor < self._method.tolerance / 2:
+        if self.objective.jumps and self.objective.iterate.errors.floor < self._method.tolerance / 2:
             return replace(decision, reason="the outputs jump as the parameters move, so no gradient leads further")
         return decision
