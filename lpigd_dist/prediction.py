@@ -28,7 +28,7 @@ from lpigd_dist.report.result import Result, number
 from lpigd_dist.text import aligned, counted, printable
 from lpigd_dist.uncertainty import figures
 from lpigd_dist.uncertainty.fitted import answering
-from lpigd_dist.uncertainty.forecast import BANDS, Forecast, extrapolated, forecast
+from lpigd_dist.uncertainty.forecast import BANDS, BandForecast, extrapolated, forecast
 from lpigd_dist.uncertainty.groups import typical_rows
 from lpigd_dist.uncertainty.posteriors import draws_for
 
@@ -259,7 +259,7 @@ def _dates_as_fitted(data: DataTable, fitted: Result) -> dict[str, DateTable]:
     return dates
 
 
-def _show_bands(job: Job, fitted: Result, found: Forecast, has_draws: bool) -> None:
+def _show_bands(job: Job, fitted: Result, found: BandForecast, has_draws: bool) -> None:
     """Against the one input or the time that the rows differ in, or else against the predicted value."""
     problem, along = job.problem, job.oracle.signature.along[:1]
     across = (along[0], problem.along[:, 0]) if problem.along is not None else None
@@ -270,7 +270,9 @@ def _show_bands(job: Job, fitted: Result, found: Forecast, has_draws: bool) -> N
     figures.show_bands(fitted, across, outputs, "the posterior" if has_draws else "the robust errors")
 
 
-def _compared(job: Job, fitted: Result, found: Forecast, outside: Mask, calls: int, file: Path | None) -> Prediction:
+def _compared(
+    job: Job, fitted: Result, found: BandForecast, outside: Mask, calls: int, file: Path | None
+) -> Prediction:
     problem, values = job.problem, found.values
     assert problem.y is not None
     fit_rmse = {name: fitted.rmse.get(name) for name in problem.outputs}

@@ -12,7 +12,7 @@ from lpigd_dist.solver.derivatives.calibration import Calibration
 from lpigd_dist.solver.derivatives.noise import measure_noise
 from lpigd_dist.solver.derivatives.outputs import OracleOutputs
 from lpigd_dist.solver.derivatives.step_sizes import StepRange, find_step
-from lpigd_dist.solver.evaluations import CallFailed, Evaluations
+from lpigd_dist.solver.evaluations import EvaluationFailed, Evaluations
 from lpigd_dist.solver.losses import LOSSES
 from lpigd_dist.solver.losses.likelihood import Measured
 from lpigd_dist.solver.losses.link import GradientReading, OutputLink
@@ -107,7 +107,7 @@ class Prober:
             try:
                 yield from self.evaluations.fetch([(self.ids, self.space.start)])
                 return first
-            except CallFailed as failure:
+            except EvaluationFailed as failure:
                 if not self.problem.drops_failed_rows or len(self.ids) == 1:
                     raise
                 first, kept = first or str(failure), self.ids != failure.site

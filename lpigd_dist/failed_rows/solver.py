@@ -18,7 +18,7 @@ from lpigd_dist.failed_rows.history import CallHistory
 from lpigd_dist.shards import ShardRunner
 from lpigd_dist.solver.asking import Asking
 from lpigd_dist.solver.driver import Solver, Steps
-from lpigd_dist.solver.evaluations import CallFailed, describe_failure
+from lpigd_dist.solver.evaluations import EvaluationFailed, describe_failure
 from lpigd_dist.solver.problem import Method, Problem, Solution
 from lpigd_dist.solver.space import ParameterSizes
 from lpigd_dist.solver.surrogate.sites import EMPTY
@@ -60,7 +60,7 @@ class RowDroppingSolver:
             dropped = self._dropped
             try:
                 yield from self._search()
-            except CallFailed as error:
+            except EvaluationFailed as error:
                 if np.array_equal(self._begun, self._start):
                     error.args = (f"{error}{(yield from self._advice(error.theta))}",)
                     raise

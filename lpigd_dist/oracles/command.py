@@ -29,7 +29,7 @@ from lpigd_dist.oracles.output_file import OutputFile
 from lpigd_dist.oracles.printouts import Reader, read_outputs
 from lpigd_dist.oracles.protocol import SECRETS, CallFailed, Evaluate, Signature
 from lpigd_dist.oracles.scratch import call_folder, keep, sweep
-from lpigd_dist.oracles.templates import Block, with_summaries
+from lpigd_dist.oracles.templates import TemplateBlock, with_summaries
 
 STDOUT, STDERR = "lpigd.stdout", "lpigd.stderr"
 # A failure shows this much of the end of the error output: about a screen.
@@ -44,9 +44,9 @@ TERMINATE_SECONDS = 1.0
 class CommandOracle:
     signature: Signature
     program: Path | str  # a file of the bundle, or a name for the system to find
-    arguments: tuple[Block | Path, ...]
-    env: Mapping[str, Block]
-    templates: Mapping[str, tuple[Block, ...]]  # these three by the name in the call's folder
+    arguments: tuple[TemplateBlock | Path, ...]
+    env: Mapping[str, TemplateBlock]
+    templates: Mapping[str, tuple[TemplateBlock, ...]]  # these three by the name in the call's folder
     copies: Mapping[str, Path]
     links: Mapping[str, Path]
     executables: frozenset[Path]

@@ -13,7 +13,7 @@ from lpigd_dist.oracles.imports import Imports
 from lpigd_dist.oracles.printouts import Reader
 from lpigd_dist.oracles.protocol import Signature
 from lpigd_dist.oracles.table import OracleSpec
-from lpigd_dist.oracles.templates import Block, parameter_formats, parse_file, parse_text
+from lpigd_dist.oracles.templates import TemplateBlock, parameter_formats, parse_file, parse_text
 
 # An absolute path among the arguments is part of the model if it is code; anything else may be a log that grows.
 _SCRIPTS = {".py", ".sh", ".r", ".jl", ".m", ".pl", ".js", ".jar", ".lua", ".tcl"}
@@ -42,7 +42,7 @@ def command_oracle(spec: OracleSpec, signature: Signature, folder: Path) -> Comm
         named[word] if word in named and named[word] not in beside else parse_text(word, signature, "[oracle] command")
         for word in spec.command[1:]
     )
-    blocks = [*(each for each in arguments if isinstance(each, Block)), *env.values()]
+    blocks = [*(each for each in arguments if isinstance(each, TemplateBlock)), *env.values()]
     blocks += [block for template in templates.values() for block in template]
     parts = spec.model_dump(include=_DEFINING), texts, bundle.contents(folder), _installed_digest(program, spec)
     return CommandOracle(

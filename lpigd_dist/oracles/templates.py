@@ -38,7 +38,7 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Block:
+class TemplateBlock:
     """Text that is written once, or a line that is written for each row of a trajectory."""
 
     parts: tuple[str | Field, ...]
@@ -54,7 +54,7 @@ class Block:
         return "".join(part if isinstance(part, str) else part.write(values[part.name]) for part in self.parts)
 
 
-def parse_text(text: str, signature: Signature, where: str) -> Block:
+def parse_text(text: str, signature: Signature, where: str) -> TemplateBlock:
     """Braces round anything that could not be a name, such as `{{1, 2}}`, stay as they are."""
     known = {*signature.inputs, *signature.parameters, *signature.along}
     known |= {f"{column}.{summary}" for column in signature.along for summary in _SUMMARIES}
@@ -72,17 +72,19 @@ def parse_text(text: str, signature: Signature, where: str) -> Block:
             hint = f"Did you mean {near[0]!r}?" if near else f"The names are {', '.join(sorted(known))}."
             raise JobError(f"{where}: {match[0]} is not an input or a parameter. {hint}")
     used = {part.name for part in parts if isinstance(part, Field)}
-    return Block((*parts, text[end:]), tuple(name for name in signature.along if name in used))
+    return TemplateBlock((*parts, text[end:]), tuple(name for name in signature.along if name in used))
 
 
-def parse_file(text: str, signature: Signature, where: str) -> tuple[Block, ...]:
+def parse_file(text: str, signature: Signature, where: str) -> tuple[TemplateBlock, ...]:
     blocks = []
     # Only lines with a field are looked at, since a deck may hold a whole mesh.
     pieces = re.split(r"(?m)^(.*\{\{.*\n?)", text)
     number = 1
     for piece in filter(None, pieces):
         block = parse_text(piece, signature, f"{where}, line {number}")
-        blocks.append(Block((*block.parts, "\n"), block.columns) if block.columns and piece[-1] != "\n" else block)
+        blocks.append(
+            TemplateBlock((*block.parts, "\n"), block.columns) if block.columns and piece[-1] != "\n" else block
+        )
         number += piece.count("\n")
     return tuple(blocks)
 
@@ -102,11 +104,11 @@ def with_summaries(values: Mapping[str, Any], signature: Signature) -> dict[str,
     return {**summaries, **values}
 
 
-def fields(blocks: Iterable[Block]) -> list[Field]:
+def fields(blocks: Iterable[TemplateBlock]) -> list[Field]:
     return [part for block in blocks for part in block.parts if isinstance(part, Field)]
 
 
-def parameter_formats(blocks: Iterable[Block], signature: Signature) -> dict[str, str]:
+def parameter_formats(blocks: Iterable[TemplateBlock], signature: Signature) -> dict[str, str]:
     """How each parameter is rounded, so that differences can use the value that the command sees."""
     formats: dict[str, str] = {}
     for field in fields(blocks):

@@ -46,14 +46,14 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Load:
+class ServerLoad:
     workers: int = 0
     busy: int = 0
     waiting: int = 0  # calls
 
 
 @dataclass(frozen=True)
-class _Flight:
+class _Running:
     order: Order
     span: range
     calls: Calls
@@ -70,12 +70,12 @@ class Dispatcher:
         self._pace = Pace(timeout)
         self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._orders: list[Order] = []  # those with calls waiting, oldest first
-        self._flights: dict[str, _Flight] = {}
+        self._flights: dict[str, _Running] = {}
         self._turns = itertools.count(1)
         self._last_turn: dict[Account | str, int] = {}  # of accounts and of workers
         self._draining = False
         self._stopped = False
-        self.load = Load()
+        self.load = ServerLoad()
 
     def submit(self, order: Order) -> None:
         self._request(partial(self._orders.append, order))
@@ -112,7 +112,7 @@ class Dispatcher:
                 self._requests.get()()
             self._feed()
             waiting = sum(len(span) for order in self._orders for span in order.waiting)
-            self.load = Load(len(self._backend.workers()), len(self._flights), waiting)
+            self.load = ServerLoad(len(self._backend.workers()), len(self._flights), waiting)
 
     def _request(self, action: Callable[[], None]) -> None:
         self._requests.put(action)
@@ -164,7 +164,7 @@ class Dispatcher:
             self._orders.append(order)
         self._last_turn[order.account] = self._last_turn[worker] = next(self._turns)
         calls = _cut(order.calls, span)
-        self._flights[worker] = _Flight(order, span, calls, time.monotonic())
+        self._flights[worker] = _Running(order, span, calls, time.monotonic())
         self._backend.start(worker, calls)
         return True
 

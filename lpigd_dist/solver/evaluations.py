@@ -22,7 +22,7 @@ NAMED_VALUES = 40  # A message lists no more parameters or inputs.
 KEPT_NUMBERS = 2**24  # Beyond this many, the values that were used longest ago are left to the journal.
 
 
-class CallFailed(OracleError):
+class EvaluationFailed(OracleError):
     """A call has failed for good. The fit may still get round it with another step."""
 
     site: int
@@ -60,7 +60,7 @@ class Evaluations:
         return np.unique(self.sites.owners(self[z].values.lines))
 
     def fetch(self, needs: Sequence[Need]) -> Asking[None]:
-        """Make in one round those of these calls that are new. Raises CallFailed."""
+        """Make in one round those of these calls that are new. Raises EvaluationFailed."""
         by_z: dict[bytes, Need] = {}
         for ids, z in needs:
             key = z.tobytes()
@@ -80,7 +80,7 @@ class Evaluations:
             if failures := self._store(calls, (yield calls), ids, points):
                 call = min(failures, key=lambda call: (failures[call].kind == "skipped", call))
                 theta = thetas[index[call]]
-                error = CallFailed(describe_failure(self.problem, self.sites, ids[call], theta, failures[call]))
+                error = EvaluationFailed(describe_failure(self.problem, self.sites, ids[call], theta, failures[call]))
                 error.site, error.z, error.theta = ids[call], points[index[call]], theta
                 raise error
 
@@ -88,7 +88,7 @@ class Evaluations:
         """As `fetch`, for calls that the fit can do without."""
         try:
             yield from self.fetch(needs)
-        except CallFailed:
+        except EvaluationFailed:
             return False
         return True
 

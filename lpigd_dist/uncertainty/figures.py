@@ -13,7 +13,7 @@ from lpigd_dist.report.plots import COLUMNS, LINES, Mark, Plot, Scale
 from lpigd_dist.report.result import Result
 
 if TYPE_CHECKING:
-    from lpigd_dist.uncertainty.outcome import Outcome
+    from lpigd_dist.uncertainty.outcome import AnalysisOutcome
     from lpigd_dist.uncertainty.posteriors import Posterior
     from lpigd_dist.uncertainty.profiles import Profile
 
@@ -78,5 +78,5 @@ def _scale(values: Array, is_logged: bool) -> Scale:
     return Scale.around(values, log=bool(is_logged and values.max() > LOG_RATIO * values.min() > 0))
 
 
-def _verdict(outcome: "Outcome") -> str:
+def _verdict(outcome: "AnalysisOutcome") -> str:
     return " ".join([f"{outcome.status.capitalize()}: {outcome.message}", *outcome.warnings])

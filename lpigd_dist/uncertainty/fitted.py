@@ -35,7 +35,7 @@ GRADIENT = "A gradient oracle gives no likelihood, so it has no {}. Use the resu
 
 
 @dataclass(frozen=True)
-class Cost:
+class CallCost:
     oracle_calls: int
     replayed_calls: int
     rounds: int
@@ -91,7 +91,7 @@ class Fitted:
     def warnings(self) -> list[str]:
         return [f"The fit did not converge: its status is {self.result.status}."] * (self.result.status != "converged")
 
-    def run(self, verb: str, work: Callable[[], Asking[Any]], progress: bool) -> Cost:
+    def run(self, verb: str, work: Callable[[], Asking[Any]], progress: bool) -> CallCost:
         """Each `verb` has a budget of its own. `work` is asked for while the workers start."""
         key, stop, job = f"{verb} {fit_key(self.problem, self.job.method)}", None, self.job
         with answering(job, verb, self.result.folder, False, progress, job.method.max_calls, key) as rounds:
@@ -102,7 +102,7 @@ class Fitted:
                     not self.result.folder
                 )
                 stop = "budget", f"Stopped by max_calls = {job.method.max_calls:,}: {spent}. {more}."
-            return Cost(rounds.oracle_calls, rounds.replayed_calls, rounds.rounds, rounds.warnings, stop)  # type: ignore[arg-type]
+            return CallCost(rounds.oracle_calls, rounds.replayed_calls, rounds.rounds, rounds.warnings, stop)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

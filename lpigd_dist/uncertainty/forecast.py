@@ -17,7 +17,7 @@ BANDS = ("stderr", "low", "high", "measurement_low", "measurement_high")
 
 
 @dataclass(frozen=True)
-class Forecast:
+class BandForecast:
     values: Array
     bands: dict[str, Array]  # by the names in `BANDS`, or empty
     warnings: list[str]
@@ -25,19 +25,19 @@ class Forecast:
 
 def forecast(
     problem: Problem, fitted: Result, accuracy: Array, has_bands: bool, draws: Array | None
-) -> Asking[Forecast]:
+) -> Asking[BandForecast]:
     """`problem.sigma` is NaN where a row has none of its own."""
     from lpigd_dist.solver.inference.predict import at_start, plain_evaluations, predict
     from lpigd_dist.solver.uncertainty import bands
 
     if fitted.per:
-        return Forecast((yield from predict_groups(problem, fitted, accuracy)), {}, [NO_BANDS] * has_bands)
+        return BandForecast((yield from predict_groups(problem, fitted, accuracy)), {}, [NO_BANDS] * has_bands)
     if not has_bands or fitted.error_model is None:
         theta = np.array([fitted.parameters[parameter.name] for parameter in problem.parameters])
         note = (
             "There are no bands, as the result has no estimate of its noise. If an earlier release made it, fit again."
         )
-        return Forecast((yield from predict(problem, theta, accuracy, fitted.node_inputs)), {}, [note] * has_bands)
+        return BandForecast((yield from predict(problem, theta, accuracy, fitted.node_inputs)), {}, [note] * has_bands)
     model, warnings = ErrorModel.from_dict(fitted.error_model), []
     free = [name for name in fitted.parameters if name not in fitted.fixed]
     parameters = tuple(_as_fitted(each, fitted, model, free) for each in problem.parameters)
@@ -65,7 +65,7 @@ def forecast(
         warnings.append("Rows without a sigma get the band of a measurement with the fit's typical one.")
     values = found.at_rows()
     measurement = bands.measurement_band(values, spread, np.where(np.isnan(sigma), model.sigma[1], sigma), model)
-    return Forecast(
+    return BandForecast(
         values, dict(zip(BANDS, (spread.stderr, spread.low, spread.high, *measurement), strict=True)), warnings
     )
 

@@ -18,7 +18,7 @@ FORMAT = 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Outcome:
+class AnalysisOutcome:
     status: Status
     message: str
     intervals: dict[str, list[float | None]]  # None for an open side, or one that was not reached

@@ -14,14 +14,14 @@ from lpigd_dist.files import replacing
 from lpigd_dist.report.result import Result, number
 from lpigd_dist.uncertainty import figures
 from lpigd_dist.uncertainty.fitted import Fitted
-from lpigd_dist.uncertainty.outcome import Outcome, is_converged, to_width, widened
+from lpigd_dist.uncertainty.outcome import AnalysisOutcome, is_converged, to_width, widened
 
 FILE, DRAWS_FILE = "posterior.json", "posterior.parquet"
 LEAST_DRAWS, MOST_DRAWS = 100, 1_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Posterior(Outcome):
+class Posterior(AnalysisOutcome):
     medians: dict[str, float]
     effective_size: dict[str, float | None]  # of `draws`: the less of the bulk's and the tails'
     r_hat: dict[str, float | None]

@@ -13,14 +13,14 @@ from lpigd_dist.job.validation import listing
 from lpigd_dist.report.result import Result, number
 from lpigd_dist.uncertainty import figures
 from lpigd_dist.uncertainty.fitted import Fitted
-from lpigd_dist.uncertainty.outcome import Outcome, to_width, widened
+from lpigd_dist.uncertainty.outcome import AnalysisOutcome, to_width, widened
 
 FILE = "profile.json"
 REMARKS = {"bound": "{} end at its bound", "open": "open {}"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Profile(Outcome):
+class Profile(AnalysisOutcome):
     level: float
     ends: dict[str, list[str]]  # each side is "closed", "bound" or "open"
     curves: dict[str, Array]  # (points, 2): the parameter, and the rise of -2 log L, widened like the interval

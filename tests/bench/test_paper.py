@@ -8,7 +8,7 @@ from scipy.optimize import minimize
 from typer.testing import CliRunner
 
 from lpigd_dist.bench.paper import checks, sweeps
-from lpigd_dist.bench.paper.contest import METHODS, Contest, Limits
+from lpigd_dist.bench.paper.contest import METHODS, Limits, PaperContest
 from lpigd_dist.bench.paper.problem import L1, MU, Cusped
 from lpigd_dist.cli.bench_paper import paper
 
@@ -36,19 +36,19 @@ def test_lemma_4_holds_along_a_run_and_needs_its_error_term(points):
 
 def test_gradient_descent_is_charged_a_call_for_each_row_and_step():
     case, theta, steps = Cusped(n=300), np.zeros(8), 0
-    reach = Contest("gd", case, [1e-4], LIMITS).run()[1e-4]
+    reach = PaperContest("gd", case, [1e-4], LIMITS).run()[1e-4]
     while case.gap(theta) > 1e-4:
         theta, steps = theta - reach.method.step * case.gradient(case.problem.x, theta).mean(axis=0), steps + 1
     assert 0 <= reach.calls - 300 * steps < 25
 
 
 def test_algorithm_1_hardly_notices_more_rows():
-    few, many = (Contest("lpi-gd", Cusped(n), [1e-3], LIMITS).run()[1e-3].calls for n in (3000, 30_000))
+    few, many = (PaperContest("lpi-gd", Cusped(n), [1e-3], LIMITS).run()[1e-3].calls for n in (3000, 30_000))
     assert many < 1.5 * few < 30_000
 
 
 def test_a_goal_beyond_the_limits_is_left_out():
-    assert list(Contest("sgd", Cusped(n=300), [1e-1, 1e-9], replace(LIMITS, rounds=300)).run()) == [1e-1]
+    assert list(PaperContest("sgd", Cusped(n=300), [1e-1, 1e-9], replace(LIMITS, rounds=300)).run()) == [1e-1]
 
 
 def test_the_command_prints_exponents_and_losses_and_writes_json_and_plots(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from scipy.optimize import least_squares
 from lpigd_dist.bench.calls.baseline import all_rows, fit_scipy
 from lpigd_dist.bench.calls.case import Counter, solve
 from lpigd_dist.bench.calls.honesty import PROMISED_RATIO, PROMISED_SHARE
-from lpigd_dist.bench.honesty.deviance import Deviance
+from lpigd_dist.bench.honesty.deviance import ExactDeviance
 from lpigd_dist.bench.honesty.draw import RandomProblem, draw
 from lpigd_dist.bench.honesty.groups import GroupedProblem, draw_groups, judge_groups
 from lpigd_dist.bench.honesty.judge import judge
@@ -104,7 +104,7 @@ def run_draw(
 def _sparse_scipy(grouped: GroupedProblem, tolerance: float) -> tuple[bool, int]:
     """As `_scipy`, with `jac_sparsity`. It has no random parameters, so it fits each group's values freely."""
     problem = grouped.flat
-    case, deviance = problem.case, Deviance(problem.case)
+    case, deviance = problem.case, ExactDeviance(problem.case)
     deviance.scales, limits = _true_noise(problem)[0].scales, {"x_scale": "jac", "max_nfev": MOST_SCIPY_STEPS}
     try:
         start, sparsity = case.searched(case.start), grouped.sparsity
@@ -116,9 +116,9 @@ def _sparse_scipy(grouped: GroupedProblem, tolerance: float) -> tuple[bool, int]
 
 
 @np.errstate(all="ignore")
-def _true_noise(problem: RandomProblem) -> tuple[Deviance, Array]:
+def _true_noise(problem: RandomProblem) -> tuple[ExactDeviance, Array]:
     """The exact deviance with the noise as it is at the true parameters, and those parameters."""
-    deviance = Deviance(problem.exact)
+    deviance = ExactDeviance(problem.exact)
     assert problem.exact.near_optimum is not None
     truth = problem.exact.searched(problem.exact.near_optimum)
     deviance.scales = deviance.estimated_scales(truth)
@@ -140,7 +140,7 @@ def _scipy(problem: RandomProblem, tolerance: float) -> tuple[bool, int]:
     case, scales, counter = problem.case, _true_noise(problem)[0].scales, Counter(problem.case)
     try:
         if case.is_simulator:
-            deviance = Deviance(case)
+            deviance = ExactDeviance(case)
             deviance.scales, deviance.counter = scales, counter
             start, limits = case.searched(case.start), {"x_scale": "jac", "max_nfev": MOST_SCIPY_STEPS}
             theta = case.natural(least_squares(deviance.residuals, start, bounds=case.bounds, **limits).x)

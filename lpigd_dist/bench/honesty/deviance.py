@@ -17,7 +17,7 @@ BEND, MEDIAN_TO_SD = 1.345, 1.4826
 
 
 @dataclass
-class Deviance:
+class ExactDeviance:
     """`scales` holds the noise's size for each set of readings that shares one."""
 
     case: Case

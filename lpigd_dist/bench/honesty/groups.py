@@ -7,7 +7,7 @@ from scipy.optimize import minimize
 
 from lpigd_dist.bench.calls.case import Case
 from lpigd_dist.bench.honesty.choices import Choices
-from lpigd_dist.bench.honesty.deviance import Deviance
+from lpigd_dist.bench.honesty.deviance import ExactDeviance
 from lpigd_dist.bench.honesty.draw import RandomProblem, in_units
 from lpigd_dist.bench.honesty.experiment import Readings, design, take_readings
 from lpigd_dist.bench.honesty.imperfections import imperfect
@@ -116,7 +116,7 @@ def judge_groups(problem: GroupedProblem, found: Solution) -> Judgement:
     flat[problem.index] = theta
     if found.per[0].spread is not None:
         return _Marginal(problem, own).judge(found, flat)
-    case, deviance, scales = problem.flat.exact, Deviance(problem.flat.exact), None
+    case, deviance, scales = problem.flat.exact, ExactDeviance(problem.flat.exact), None
     answer, readings = case.searched(flat), len(np.nonzero(np.isfinite(case.problem.y))[0])  # type: ignore[arg-type]
     if case.method.loss == "huber":
         scales = deviance.estimated_scales(answer) * np.sqrt(readings / (readings - len(flat)))
@@ -126,7 +126,7 @@ def judge_groups(problem: GroupedProblem, found: Solution) -> Judgement:
     change = deviance.residuals(answer) - deviance.residuals(best)
     group = problem.sparsity[:, problem.index[:, own]].any(axis=2)
     # The shared parameters' part is what is left once each group has made up for them as well as it can.
-    held = Deviance(case)
+    held = ExactDeviance(case)
     held.scales, shared = deviance.scales, np.isin(np.arange(len(flat)), problem.index[0, ~own])
     steps = 1e-6 * problem.flat.sizes
     columns = [(held.residuals(best + step) - held.residuals(best - step)) for step in np.diag(steps)[~shared]]
@@ -145,7 +145,7 @@ class _Marginal:
     def __init__(self, problem: GroupedProblem, own: np.ndarray) -> None:
         self.problem, self.own, self.case, self.index = problem, own, problem.flat.exact, problem.index
         bare = tuple(replace(each, prior=None) for each in self.case.problem.parameters)
-        self.deviance = Deviance(replace(self.case, problem=replace(self.case.problem, parameters=bare)))
+        self.deviance = ExactDeviance(replace(self.case, problem=replace(self.case.problem, parameters=bare)))
         assert self.case.problem.y is not None
         rows, outputs = np.nonzero(np.isfinite(self.case.problem.y))
         self.member = np.eye(len(self.index))[problem.codes[rows]].T

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import qr
 from scipy.optimize import lsq_linear, minimize
 
-from lpigd_dist.bench.honesty.deviance import Deviance
+from lpigd_dist.bench.honesty.deviance import ExactDeviance
 from lpigd_dist.bench.honesty.draw import RandomProblem
 from lpigd_dist.calls import Array
 
@@ -53,7 +53,7 @@ def judge(problem: RandomProblem, theta: Array, scales: Array | None = None) -> 
 class _Descent:
     def __init__(self, problem: RandomProblem, scales: Array | None) -> None:
         assert problem.exact.near_optimum is not None
-        self.problem, self.case, self.deviance = problem, problem.exact, Deviance(problem.exact)
+        self.problem, self.case, self.deviance = problem, problem.exact, ExactDeviance(problem.exact)
         self.truth, self.holds_scales = self.case.searched(problem.exact.near_optimum), scales is not None
         logged = np.isin(self.case.free, self.case.logged)
         self.bounds = [np.where(logged, np.clip(side, -LARGEST_LOG, LARGEST_LOG), side) for side in self.case.bounds]

@@ -94,7 +94,7 @@ def _baselines(name: str) -> list[Method]:
 
 
 @dataclass
-class Contest:
+class PaperContest:
     """One method on one problem. Its goals share runs wherever the method does not need to know them."""
 
     name: str
@@ -112,7 +112,7 @@ class Contest:
                 self._try(replace(method, epsilon=goal), [goal])
             return self.best
         case = self.case if self.case.n <= TUNING_ROWS else replace(self.case, n=TUNING_ROWS)
-        tuned = Contest(self.name, case, self.goals, replace(self.limits, rounds=TUNING_ROUNDS))._tune()
+        tuned = PaperContest(self.name, case, self.goals, replace(self.limits, rounds=TUNING_ROUNDS))._tune()
         self.best = dict(tuned) if case is self.case else {}
         for goal in sorted(set(self.goals) - set(self.best)):
             if self.name in FIXED_GRIDS and goal in tuned:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lpigd_dist.bench.paper.contest import BASELINES, METHODS, Contest, Limits, Reach
+from lpigd_dist.bench.paper.contest import BASELINES, METHODS, Limits, PaperContest, Reach
 from lpigd_dist.bench.paper.problem import Cusped
 
 # The bounds that carry a factor log(1 / epsilon). A growing grid's costs are a geometric series, which has none.
@@ -14,7 +14,7 @@ LOGARITHMIC = ("gd", "svrg", "lpi-gd", "lpi-nesterov")
 
 
 @dataclass(frozen=True)
-class Point:
+class SweepPoint:
     value: float  # of the swept variable
     case: Cusped
     epsilon: float
@@ -24,7 +24,7 @@ class Point:
 class Plan:
     title: str
     variable: str
-    points: list[Point]
+    points: list[SweepPoint]
     powers: tuple[float, float, float]  # n, p and 1 / epsilon, as powers of the variable
 
     def predicted(self, method: str) -> float | None:
@@ -48,7 +48,7 @@ class Curve:
 class Sweep:
     title: str
     variable: str
-    points: list[Point]
+    points: list[SweepPoint]
     curves: dict[str, Curve]
 
     def winner(self, index: int, among: Sequence[str]) -> tuple[float, str]:
@@ -87,16 +87,16 @@ QUICK = Extent(
 
 def plans(extent: Extent) -> list[Plan]:
     def over_n(power: float, text: str) -> Plan:
-        points = [Point(n, Cusped(n), n**-power) for n in extent.rows]
+        points = [SweepPoint(n, Cusped(n), n**-power) for n in extent.rows]
         return Plan(f"rows, epsilon = {text}", "n", points, (1, 0, power))
 
     def over_epsilon(case: Cusped) -> Plan:
-        points = [Point(1 / epsilon, case, epsilon) for epsilon in extent.epsilons]
+        points = [SweepPoint(1 / epsilon, case, epsilon) for epsilon in extent.epsilons]
         return Plan(f"accuracy, d = {case.d}, eta = {case.eta:g}", "1/epsilon", points, (0, 0, 1))
 
     n, epsilon = extent.fixed_rows, extent.epsilons[1]
-    widening = [Point(rows, Cusped(rows, p=round(rows**0.25)), rows**-0.5) for rows in extent.rows]
-    over_p = [Point(p, Cusped(n, p=p), epsilon) for p in extent.parameters]
+    widening = [SweepPoint(rows, Cusped(rows, p=round(rows**0.25)), rows**-0.5) for rows in extent.rows]
+    over_p = [SweepPoint(p, Cusped(n, p=p), epsilon) for p in extent.parameters]
     return [
         over_n(0.5, "n^-1/2"),
         Plan("rows, epsilon = n^-1/2, p = n^1/4", "n", widening, (1, 0.25, 0.5)),
@@ -114,7 +114,7 @@ def run_sweeps(chosen: Sequence[Plan], limits: Limits, say: Callable[[str], None
     reached: dict[tuple[Cusped, str], dict[float, Reach]] = {}
     for number, (case, epsilons) in enumerate(goals.items(), 1):
         say(f"Problem {number} of {len(goals)}: n = {case.n:,}, d = {case.d}, p = {case.p}, eta = {case.eta:g}")
-        reached |= {(case, name): Contest(name, case, epsilons, limits).run() for name in METHODS}
+        reached |= {(case, name): PaperContest(name, case, epsilons, limits).run() for name in METHODS}
 
     def curve(plan: Plan, name: str) -> Curve:
         return _curve(plan, name, [reached[point.case, name].get(point.epsilon) for point in plan.points])

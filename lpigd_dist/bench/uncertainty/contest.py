@@ -37,7 +37,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Contest:
+class UncertaintyContest:
     problem: str
     rows: int
     parameters: int
@@ -58,7 +58,7 @@ def at_answer(case: Case, counter: Counter) -> tuple[Problem, SimulatorSolution]
 
 
 @threadpool_limits.wrap(limits=1, user_api="blas")
-def contest(case: Case, seconds: float, steps: int, seed: int) -> Contest:
+def contest(case: Case, seconds: float, steps: int, seed: int) -> UncertaintyContest:
     """Where all rows would take the peers over `seconds`, they run on a surrogate that passes over all rows correct."""
     problem, found = at_answer(case, fit := Counter(case))
     model, rng, method = found.error_model, np.random.default_rng(seed), replace(case.method, seed=seed)
@@ -108,7 +108,7 @@ def contest(case: Case, seconds: float, steps: int, seed: int) -> Contest:
         np.max(np.abs(ends - true_ends) / (np.diff(true_ends) / 2)),
         np.max(np.abs(np.quantile(posterior.z, QUANTILES, axis=0) - quantiles) / deviations),
     )
-    return Contest(
+    return UncertaintyContest(
         case.name,
         len(problem.x),
         p,
@@ -150,7 +150,7 @@ def _corrected(loss: peers.Loss, design: Design, points: Array) -> peers.Loss:
     return lambda z: surface.cautious(z) + terms(z) @ coefficients
 
 
-def table(results: Sequence[Contest]) -> str:
+def table(results: Sequence[UncertaintyContest]) -> str:
     def lines(which: str) -> list[tuple]:
         entries = ((each, getattr(each, which)) for each in results)
         return [

@@ -18,7 +18,7 @@ from lpigd_dist.solver.derivatives.outputs import OracleOutputs
 from lpigd_dist.solver.derivatives.probes import Geometry, best_probes, metric_of, probing_axes, within
 from lpigd_dist.solver.derivatives.roughness import Miss, Roughness, split_misses
 from lpigd_dist.solver.derivatives.stencil import Stencil, contrast_variance, remainder_variance
-from lpigd_dist.solver.evaluations import CallFailed
+from lpigd_dist.solver.evaluations import EvaluationFailed
 from lpigd_dist.solver.losses.likelihood import Sums
 from lpigd_dist.solver.optimize.models import Quadratic
 from lpigd_dist.solver.space import ParameterSizes
@@ -121,7 +121,7 @@ class Differences:
                     [(np.union1d(wanted.values, nodes), z), *needs, *([(wanted.tested, test.z)] if test else [])]
                 )
                 break
-            except CallFailed as failure:
+            except EvaluationFailed as failure:
                 if np.array_equal(failure.z, z) or not retreats:
                     raise
                 optional = self._retreat(failure.z, z, optional)

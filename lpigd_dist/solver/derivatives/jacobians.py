@@ -37,7 +37,7 @@ class Jacobians(Protocol):
     sizes: ParameterSizes
 
     def fetch(self, z: Array, wanted: WantedNodes) -> Asking[None]:
-        """The values and whatever else `linearise` needs. Raises CallFailed if a call at z fails."""
+        """The values and whatever else `linearise` needs. Raises EvaluationFailed if a call at z fails."""
 
     def linearise(self, z: Array, nodes: Indices) -> Linearisation: ...
 

@@ -121,6 +121,7 @@ class Stencil:
         novel = moves @ self.error_root - known.T @ self._factors[0]
         return np.sum((novel @ (self.error_root.T @ whiten)) ** 2, axis=1) / (left + np.sum(novel**2, axis=1) + 1e-300)
 
+    @np.errstate(over="ignore")  # A rise too large to hold only keeps its point.
     def needless(self, whiten: Array, worth: Array, droppable: Mask, most: int) -> Indices:
         """The points to drop: each whose loss adds less than its `worth` to that trace, and any beyond `most`."""
         precision, effects = self._contrast_root.T @ self._contrast_root, self.weights @ whiten

@@ -13,7 +13,7 @@ from lpigd_dist.calls import Array, Indices
 from lpigd_dist.solver.asking import Asking
 from lpigd_dist.solver.derivatives.hessian import from_changes, hessian_axes, measure_hessian
 from lpigd_dist.solver.derivatives.noise import measure_noise
-from lpigd_dist.solver.evaluations import CallFailed, Evaluations
+from lpigd_dist.solver.evaluations import EvaluationFailed, Evaluations
 from lpigd_dist.solver.fit.exploration import other_decades, other_rows
 from lpigd_dist.solver.fit.objective import Iterate, Objective
 from lpigd_dist.solver.grid.surrogate import GridGradients
@@ -324,7 +324,7 @@ class GradientObjective(Objective[Scatter]):
     def _summed_at(self, weights: GradientWeights, z: Array) -> Asking[Array | None]:
         try:
             yield from self.evaluations.fetch([(weights.nodes, z)])
-        except CallFailed as failure:
+        except EvaluationFailed as failure:
             self.failure = failure
             return None
         return weights.gradient(self.evaluations[z].values)
@@ -338,7 +338,7 @@ class GradientObjective(Objective[Scatter]):
             model, errors = yield from other._model_at(z)
             while other.surrogate.refine(goal, 0.0) if errors.total > goal else other.surrogate.validate():
                 model, errors = yield from other._model_at(z)
-        except CallFailed:
+        except EvaluationFailed:
             return None
         return model.gradient - self.space.prior_gradient(z)
 

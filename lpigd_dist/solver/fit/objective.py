@@ -7,7 +7,7 @@ import numpy as np
 
 from lpigd_dist.calls import Array, Indices, Mask
 from lpigd_dist.solver.asking import Asking
-from lpigd_dist.solver.evaluations import CallFailed, Evaluations
+from lpigd_dist.solver.evaluations import EvaluationFailed, Evaluations
 from lpigd_dist.solver.inference.solution import Evidence
 from lpigd_dist.solver.optimize.models import LocalModel
 from lpigd_dist.solver.optimize.protocol import TrialStep
@@ -53,7 +53,7 @@ class Objective(Generic[Model]):
         self.jumps = False  # The outputs have been seen to jump as theta moves.
         self.radius = np.inf  # It sets this to the optimiser's.
         self.obstacle = ""  # This says why there is no minimum here, if `explore` has found that.
-        self.failure: CallFailed | None = None  # This is the last trial's, if it failed.
+        self.failure: EvaluationFailed | None = None  # This is the last trial's, if it failed.
         self._fallbacks = [start]
 
     def take_over(self) -> None:
@@ -66,7 +66,7 @@ class Objective(Generic[Model]):
                 self.evaluations.sites = self.surrogate.sites
                 self.iterate = yield from self._look()
                 return self.iterate
-            except CallFailed:
+            except EvaluationFailed:
                 # A new node may fail only because the last step went too far. If it fails at the start too, say so.
                 self._fallbacks = [z for z in self._fallbacks if not np.array_equal(z, self.z)]
                 if not self._fallbacks:
@@ -78,7 +78,7 @@ class Objective(Generic[Model]):
             self.evaluations.sites, self.failure = self.surrogate.sites, None
             with np.errstate(over="ignore", invalid="ignore"):
                 found = yield from self._trial(self.space.snapped(z), gradient)
-        except CallFailed as failure:
+        except EvaluationFailed as failure:
             self.failure = failure
             return None
         return found if np.isfinite(found.gradient).all() and found.rise < np.inf else None

@@ -30,7 +30,7 @@ class GridValidation:
 
 
 @dataclass(frozen=True)
-class Response:
+class ErrorResponse:
     """What errors at the sample's rows do to the answer, in standard errors."""
 
     shift: Callable[[Array], Array]  # This turns (k, q) errors in the values into (k,) shifts.
@@ -62,7 +62,7 @@ class GridErrorEstimator:
             *(np.unique(own.owners(self._lines[at])) if self.pending else EMPTY for at in self._validated())
         )
 
-    def error(self, table: NodeTable, response: Response, shift: Array) -> SurrogateError:
+    def error(self, table: NodeTable, response: ErrorResponse, shift: Array) -> SurrogateError:
         """`shift` is the whitened change of the summed gradient between the two degrees."""
         values, rival = self._interpolated(table)
         predicted = response.shift(values - rival)
@@ -77,10 +77,10 @@ class GridErrorEstimator:
         error = float(np.linalg.norm([found.trust * between, found.unexplained, node_norm * response.noise]))
         return SurrogateError(max(error, floor), floor, found.trust * response.relative_jacobian, sharp=found.sharp)
 
-    def gradient_response(self, data: GradientData) -> Response:
-        return Response(lambda errors: np.linalg.norm(np.dot(errors, data.whiten), axis=1), data.scaled_noise)
+    def gradient_response(self, data: GradientData) -> ErrorResponse:
+        return ErrorResponse(lambda errors: np.linalg.norm(np.dot(errors, data.whiten), axis=1), data.scaled_noise)
 
-    def simulator_response(self, data: SimulatorData, measured: Measured, likelihood: Likelihood) -> Response:
+    def simulator_response(self, data: SimulatorData, measured: Measured, likelihood: Likelihood) -> ErrorResponse:
         weight = likelihood.rows(measured.take(self._rows), self._interpolated(data.values)[0])[0].weight
         jacobians, rival = (version @ data.whiten for version in self._interpolated(data.jacobians))
         root, trust, rank = np.sqrt(weight)[:, :, None], 0.0, max(jacobians.shape[2], 1)
@@ -89,7 +89,7 @@ class GridErrorEstimator:
             at = self._validated()[1]
             missed = root[at] * (data.jacobians[self._lines[at]] @ data.whiten - jacobians[at])
             trust = _ratio(np.linalg.norm(missed, axis=(1, 2)), predicted[at])
-        return Response(
+        return ErrorResponse(
             lambda errors: np.linalg.norm(np.einsum("kq,kqr->kr", weight * errors, jacobians), axis=1),
             data.relative_noise * float(np.sqrt(rank / rows)),
             _rms(predicted) * float(np.sqrt(rows / rank)),
@@ -105,7 +105,7 @@ class GridErrorEstimator:
         at_nodes = self.weights.layout.spread(table)
         return [(version @ at_nodes).reshape(-1, *table.data.shape[1:]) for version in self._versions]
 
-    def _compare(self, table: NodeTable, response: Response, values: Array, rival: Array) -> GridValidation:
+    def _compare(self, table: NodeTable, response: ErrorResponse, values: Array, rival: Array) -> GridValidation:
         at, truth, layout = self._validated()[0], values.copy(), self.weights.layout
         truth[at], noise = table[self._lines[at]], TUNING.stray_miss * response.noise
         missed, rival_missed, predicted = map(response.shift, (truth - values, truth - rival, values - rival))

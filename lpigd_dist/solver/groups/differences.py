@@ -24,7 +24,7 @@ class SecondDerivatives:
     steps: Array  # (cells, p)
 
 
-class Differences:
+class GroupDifferences:
     def __init__(self, simulator: Simulator, start: Start) -> None:
         self._simulator, self._layout, self._start = simulator, simulator.layout, start
         self._space, shape = start.sizes.space, simulator.layout.index.shape
@@ -75,7 +75,7 @@ class Differences:
 
     def redrawn(
         self, z: Array, eta: Array, second: SecondDerivatives | None
-    ) -> tuple["Differences", SecondDerivatives | None]:
+    ) -> tuple["GroupDifferences", SecondDerivatives | None]:
         """A copy of these derivatives for a surrogate that has been altered. It makes no call."""
         other, cells = copy(self), ~self._simulator.exact
         other.bias, other.magnified = self.bias.copy(), self.magnified.copy()

@@ -12,9 +12,9 @@ from lpigd_dist.solver.derivatives.outputs import OracleOutputs
 from lpigd_dist.solver.driver import Steps
 from lpigd_dist.solver.evaluations import Evaluations
 from lpigd_dist.solver.groups.layout import Layout, listed, split_by_groups
-from lpigd_dist.solver.groups.objective import Objective
+from lpigd_dist.solver.groups.objective import GroupObjective
 from lpigd_dist.solver.groups.refinement import Refinement, is_worthwhile
-from lpigd_dist.solver.groups.search import Ending, Run, Search
+from lpigd_dist.solver.groups.search import Ending, GroupSearch, Run
 from lpigd_dist.solver.groups.simulator import Simulator
 from lpigd_dist.solver.groups.solution import conclude_groups, unfitted
 from lpigd_dist.solver.groups.start import find_start
@@ -52,7 +52,7 @@ class GroupSolver:
             Evaluations(split, space, link, sites), link, Measured.of(problem, problem.y, link)
         )
         self._simulator = Simulator(self._outputs.evaluations, Layout(problem, space))
-        self._search: Search | None = None
+        self._search: GroupSearch | None = None
         self._refinement: Refinement | None = None
         self._ending: Ending | None = None
 
@@ -98,7 +98,7 @@ class GroupSolver:
         setting, simulator, layout = self._setting, self._simulator, self._simulator.layout
         interpolates = setting.method.nodes != "all" and is_worthwhile(simulator)
         start = yield from find_start(self._outputs, setting.method, setting.width, interpolates)
-        search = self._search = Search(Objective(layout, start), simulator, lambda: setting.method.tolerance)
+        search = self._search = GroupSearch(GroupObjective(layout, start), simulator, lambda: setting.method.tolerance)
         search.steps_left = np.inf if setting.method.iterations is None else setting.method.iterations
         u, earlier = start.z[layout.owner], None
         # A parameter that acts on few rows is more than a polynomial can follow.

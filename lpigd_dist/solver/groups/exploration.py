@@ -7,7 +7,7 @@ import numpy as np
 from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.asking import Asking
 from lpigd_dist.solver.groups.layout import listed
-from lpigd_dist.solver.groups.objective import LocalModel, Point
+from lpigd_dist.solver.groups.objective import GroupLocalModel, Point
 from lpigd_dist.solver.groups.simulator import Simulator
 from lpigd_dist.solver.tuning import TUNING
 
@@ -15,14 +15,14 @@ from lpigd_dist.solver.tuning import TUNING
 DECADES = np.r_[np.arange(1, 7) / 2, np.arange(4, 9), 10, 12, 15]
 
 
-def weak_unknowns(model: LocalModel) -> Mask:
+def weak_unknowns(model: GroupLocalModel) -> Mask:
     """Those that a change by their whole size moves by less than a standard error, with the others held."""
     layout = model.layout
     curvature = layout.joined(np.diag(model.inverse.schur), layout.split(model.hessian.diagonal)[1])
     return (curvature * model.sizes**2 < 1) & layout.joined(True, ~layout.drawn)
 
 
-def explore(model: LocalModel, simulator: Simulator, weak: Mask) -> Asking[Point | None]:
+def explore(model: GroupLocalModel, simulator: Simulator, weak: Mask) -> Asking[Point | None]:
     """A lower point, if the weak values of some parameter reach one over level ground, or at the groups' median."""
     layout, point, space = model.layout, model.point, model.objective.space
     weak = weak & (layout.by_unknown(np.broadcast_to(~simulator.exact[:, None], layout.index.shape)) == 0)
@@ -63,7 +63,7 @@ def explore(model: LocalModel, simulator: Simulator, weak: Mask) -> Asking[Point
     return None
 
 
-def _from_the_median(model: LocalModel, simulator: Simulator, weak: Mask) -> Asking[Point | None]:
+def _from_the_median(model: GroupLocalModel, simulator: Simulator, weak: Mask) -> Asking[Point | None]:
     """A group that is undetermined, or fits far worse than most, may do better with the other groups' values."""
     layout, point = model.layout, model.point
     poor = poorly_fitted(model)
@@ -79,7 +79,7 @@ def _from_the_median(model: LocalModel, simulator: Simulator, weak: Mask) -> Ask
     return replace(point, u=u, eta=np.where(rows, there, point.eta)) if better.any() else None
 
 
-def poorly_fitted(model: LocalModel) -> Mask:
+def poorly_fitted(model: GroupLocalModel) -> Mask:
     """(G,): the groups whose residuals are far larger than the noise, or than those of the better groups."""
     layout = model.layout
     misfit = 2 * layout.by_group(layout.by_cell(model.terms.loss.sum(axis=1))) / np.maximum(model.counts, 1)
@@ -87,7 +87,7 @@ def poorly_fitted(model: LocalModel) -> Mask:
     return misfit > TUNING.surprising**2 * max(np.quantile(told, 0.25) if len(told) else 1.0, misfit.min())
 
 
-def plateau(model: LocalModel) -> str:
+def plateau(model: GroupLocalModel) -> str:
     """Why the answer may be no minimum, if several parameters have no effect: each may be hiding the other's."""
     layout, space = model.layout, model.objective.space
     effects = np.einsum("cpp->cp", model.cell_hessian) * model.sizes[layout.index] ** 2
@@ -99,7 +99,7 @@ def plateau(model: LocalModel) -> str:
     return f"{names} fit poorly, and their parameters change nothing here; try another start" * bool(stuck.any())
 
 
-def _falls(model: LocalModel, k: int, trial: Array, eta: Array, together: bool) -> Array:
+def _falls(model: GroupLocalModel, k: int, trial: Array, eta: Array, together: bool) -> Array:
     """For each value of parameter k, the fall of the loss of its rows and of its prior."""
     layout, objective, point = model.layout, model.objective, model.point
     falls = np.bincount(layout.index[:, k], model.falls(eta), len(trial))

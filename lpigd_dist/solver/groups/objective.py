@@ -7,7 +7,7 @@ import numpy as np
 
 from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.groups.blocks import Blocks, Inverse, apply
-from lpigd_dist.solver.groups.differences import Differences, SecondDerivatives
+from lpigd_dist.solver.groups.differences import GroupDifferences, SecondDerivatives
 from lpigd_dist.solver.groups.laplace import Curving, Scoring, curving
 from lpigd_dist.solver.groups.layout import Layout
 from lpigd_dist.solver.groups.start import Start
@@ -49,7 +49,7 @@ class Distances:
         return max(self.outer, float(np.sqrt(np.mean(self.groups**2))), float(self.groups.max()) / WORST_GROUP)
 
 
-class Objective:
+class GroupObjective:
     def __init__(self, layout: Layout, start: Start) -> None:
         self.layout, self.start, self.space = layout, start, start.sizes.space
         self.link, self.measured = start.outputs.link, start.outputs.measured
@@ -110,14 +110,14 @@ class Objective:
         return np.maximum(self.rule.estimate(self.rows(eta, ones)[1], ones, 0 * ones), self.least_scale)
 
 
-class LocalModel:
+class GroupLocalModel:
     """Everything that follows from one point and its derivatives."""
 
     def __init__(
         self,
-        objective: Objective,
+        objective: GroupObjective,
         point: Point,
-        differences: Differences,
+        differences: GroupDifferences,
         second: SecondDerivatives | None,
         walls: tuple[Array, Array],
         tolerance: float,

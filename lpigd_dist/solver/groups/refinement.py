@@ -14,10 +14,10 @@ from lpigd_dist.calls import Array, Indices, Mask
 from lpigd_dist.solver.asking import Asking
 from lpigd_dist.solver.groups import tuning
 from lpigd_dist.solver.groups.exploration import poorly_fitted, weak_unknowns
-from lpigd_dist.solver.groups.objective import Distances, LocalModel
-from lpigd_dist.solver.groups.search import Run, Search
+from lpigd_dist.solver.groups.objective import Distances, GroupLocalModel
+from lpigd_dist.solver.groups.search import GroupSearch, Run
 from lpigd_dist.solver.groups.simulator import Simulator
-from lpigd_dist.solver.groups.surrogate import AtRows, Nodes, Surrogate
+from lpigd_dist.solver.groups.surrogate import AtRows, GroupSurrogate, Nodes
 from lpigd_dist.solver.tuning import TUNING
 
 MOST_PASSES = 40
@@ -35,12 +35,12 @@ def is_worthwhile(simulator: Simulator) -> bool:
 
 
 class Refinement:
-    def __init__(self, search: Search, seed: int) -> None:
+    def __init__(self, search: GroupSearch, seed: int) -> None:
         self._search, self._simulator, self._layout = search, search.simulator, search.layout
         self._objective, self._start, self._rng = search.objective, search.objective.start, np.random.default_rng(seed)
         self._sites, self._u = search.simulator.evaluations.sites, self._start.z[search.layout.owner]
         self._reach = tuning.FIRST_REACH * self._start.sizes.at(self._start.z)  # (p,): the box's margin.
-        self._surrogate: Surrogate | None = None
+        self._surrogate: GroupSurrogate | None = None
         self._trust = 1.0  # This is the size of the last fresh misses, over their predicted size.
         self._lines = int(self._sites.line_start[1])
         self.error = Distances(np.inf, np.zeros(1))
@@ -155,7 +155,7 @@ class Refinement:
         (low, high), bounds, u = self._search.walls, self._objective.bounds, self._search.point.u
         return ((u <= low) & (low > bounds[0])) | ((u >= high) & (high < bounds[1]))
 
-    def _is_inside(self, model: LocalModel, before: Array) -> bool:
+    def _is_inside(self, model: GroupLocalModel, before: Array) -> bool:
         """Whether only odd groups press against the box. It also sets the next box's margin."""
         layout, (extent, (low, high)), sizes = self._layout, self._fences(), self._start.sizes
         usual = (self._u >= low[layout.owner]) & (self._u <= high[layout.owner]) | layout.joined(True, False)
@@ -210,7 +210,7 @@ class Refinement:
         self._compare(fresh)
         return True
 
-    def _validate(self, model: LocalModel) -> Asking[bool]:
+    def _validate(self, model: GroupLocalModel) -> Asking[bool]:
         """Fresh calls at the answer: at random, where the error seems largest, and where the fit is worst."""
         simulator, third = self._simulator, tuning.VALIDATION_CALLS // 3
         simulator.evaluations.reason = "validate: the estimate is within the tolerance, if it holds at new rows"
@@ -251,13 +251,13 @@ class Refinement:
     def _fit(self, box: Array) -> bool:
         importance = self._importance()
         noise = float(np.linalg.norm(np.tile(np.median(self._start.noise, axis=0), self._lines) * importance))
-        self._surrogate = Surrogate.of(self.nodes, self._sites.x, box, importance, noise, self._surrogate)
+        self._surrogate = GroupSurrogate.of(self.nodes, self._sites.x, box, importance, noise, self._surrogate)
         self._simulator.surrogate = None
         self._at_rows = AtRows(self._simulator, self._surrogate.regression.basis, self._surrogate.coefficients)
         self._simulator.surrogate = self._at_rows
         return self._at_rows.fits
 
-    def _drawn_error(self, model: LocalModel) -> Distances:
+    def _drawn_error(self, model: GroupLocalModel) -> Distances:
         """The root mean square of the optimum's shifts under draws of the surrogate's error."""
         assert self._surrogate
         search, point, z = self._search, model.point, model.point.u[self._layout.index]
@@ -268,7 +268,7 @@ class Refinement:
             eta = np.where(inside[self._layout.row_cell, None], self._at_rows(z), point.eta)
             self.squared_error += TUNING.margin**2 * np.sum(model.terms.weight * (eta - point.eta) ** 2) / tuning.DRAWS
             differences, second = search.differences.redrawn(z, eta, model.second)
-            other = LocalModel(
+            other = GroupLocalModel(
                 self._objective, replace(point, eta=eta), differences, second, search.walls, model.tolerance
             )
             score = other.scoring.gradient - model.scoring.gradient if self._objective.is_marginal else None

@@ -8,9 +8,9 @@ import numpy as np
 
 from lpigd_dist.calls import Array, Calls
 from lpigd_dist.solver.asking import Asking
-from lpigd_dist.solver.groups.differences import Differences, SecondDerivatives
+from lpigd_dist.solver.groups.differences import GroupDifferences, SecondDerivatives
 from lpigd_dist.solver.groups.exploration import explore, plateau, weak_unknowns
-from lpigd_dist.solver.groups.objective import Distances, LocalModel, Objective, Point
+from lpigd_dist.solver.groups.objective import Distances, GroupLocalModel, GroupObjective, Point
 from lpigd_dist.solver.groups.simulator import Simulator
 from lpigd_dist.solver.groups.steps import TrustRegions
 from lpigd_dist.solver.groups.tuning import FIRST_SPREAD, MINOR, SAFETY
@@ -29,13 +29,13 @@ class Ending:
     reason: str = ""
 
 
-class Search:
-    def __init__(self, objective: Objective, simulator: Simulator, tolerance: Callable[[], float]) -> None:
+class GroupSearch:
+    def __init__(self, objective: GroupObjective, simulator: Simulator, tolerance: Callable[[], float]) -> None:
         self.objective, self.simulator, self.tolerance = objective, simulator, tolerance
         self.layout, self.walls = objective.layout, objective.bounds
-        self.differences = Differences(simulator, objective.start)
+        self.differences = GroupDifferences(simulator, objective.start)
         self.steps_left = np.inf
-        self.model: LocalModel | None = None
+        self.model: GroupLocalModel | None = None
         self.estimate = Distances(np.inf, np.zeros(1))
         self.point: Point
         self._second: SecondDerivatives | None = None
@@ -102,10 +102,10 @@ class Search:
             break
         return Ending("stalled", "no step improves the fit")
 
-    def _model(self) -> LocalModel:
-        return LocalModel(self.objective, self.point, self.differences, self._second, self.walls, self.tolerance())
+    def _model(self) -> GroupLocalModel:
+        return GroupLocalModel(self.objective, self.point, self.differences, self._second, self.walls, self.tolerance())
 
-    def _settled(self) -> LocalModel:
+    def _settled(self) -> GroupLocalModel:
         """The model with the noise and the spreads that this Jacobian implies."""
         objective, model = self.objective, self._model()
         for _ in range(MOST_SCORINGS):
@@ -123,7 +123,7 @@ class Search:
                 break
         return model
 
-    def _score(self, model: LocalModel) -> None:
+    def _score(self, model: GroupLocalModel) -> None:
         point, scoring, r = self.point, model.scoring, len(self.point.variances)
         move, last = scoring.step(self.tolerance(), model.floored), self._last_scoring
         if len(last):
@@ -136,7 +136,7 @@ class Search:
         )
         self.point = replace(point, variances=point.variances + move[:r], scale=scale)
 
-    def _sharpened(self, model: LocalModel, target: float, stuck: bool) -> Asking[LocalModel]:
+    def _sharpened(self, model: GroupLocalModel, target: float, stuck: bool) -> Asking[GroupLocalModel]:
         """Better derivatives, once their errors matter beside the distance that is left."""
         layout, differences, z = self.layout, self.differences, self.point.u[self.layout.index]
         distance = model.distances.total * (not stuck)

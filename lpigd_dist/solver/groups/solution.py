@@ -8,11 +8,11 @@ import scipy
 
 from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.groups.layout import Layout, listed
-from lpigd_dist.solver.groups.objective import LocalModel
+from lpigd_dist.solver.groups.objective import GroupLocalModel
 from lpigd_dist.solver.inference.error_model import SimulatorSolution
 from lpigd_dist.solver.inference.log_likelihood import log_likelihood
 from lpigd_dist.solver.inference.solution import LEVEL, Evidence, conclude
-from lpigd_dist.solver.inference.solution import _warnings as parameter_warnings
+from lpigd_dist.solver.inference.solution import warnings_of as parameter_warnings
 from lpigd_dist.solver.losses.likelihood import Likelihood
 from lpigd_dist.solver.problem import GroupValues, Solution
 from lpigd_dist.solver.setting import FitSetting
@@ -26,7 +26,9 @@ def unfitted(setting: FitSetting, layout: Layout) -> Solution:
     return replace(solution, per=tuple(_group_values(setting, layout, u, unknown)))
 
 
-def conclude_groups(setting: FitSetting, model: LocalModel, nodes: Array, likelihood_error: float | None) -> Solution:
+def conclude_groups(
+    setting: FitSetting, model: GroupLocalModel, nodes: Array, likelihood_error: float | None
+) -> Solution:
     """Without its status, message and error estimate."""
     layout, objective, space, point = model.layout, model.objective, setting.space, model.point
     inverse, u, (low, high) = model.strict, point.u.copy(), objective.bounds
@@ -80,7 +82,7 @@ def conclude_groups(setting: FitSetting, model: LocalModel, nodes: Array, likeli
         unidentified=space.named(unidentified),
         per=tuple(per.values()),
     )
-    own = _warnings(
+    own = warnings_of(
         setting, layout, solution, undetermined & ~unidentified[layout.owner], bound & ~at_bound[layout.owner]
     )
     return _with_likelihood(replace(solution, warnings=tuple(own)), model, likelihood_error)
@@ -98,7 +100,7 @@ def _group_values(setting: FitSetting, layout: Layout, u: Array, errors: Array) 
 
 
 def _robust(
-    setting: FitSetting, model: LocalModel, responses: Array, plain: Array, freedom: float
+    setting: FitSetting, model: GroupLocalModel, responses: Array, plain: Array, freedom: float
 ) -> tuple[Array, Array]:
     """(p,) errors from the sandwich, but no less than the plain ones, and their degrees of freedom.
 
@@ -135,7 +137,7 @@ def _robust(
     return np.sqrt(np.maximum(variance, plain)), np.where(variance > plain, np.clip(own, 1.0, usual), usual)
 
 
-def _with_likelihood(solution: Solution, model: LocalModel, error: float | None) -> Solution:
+def _with_likelihood(solution: Solution, model: GroupLocalModel, error: float | None) -> Solution:
     """With random parameters it is the marginal one, and their spreads count in place of their values."""
     objective, point, layout, rule = model.objective, model.point, model.layout, model.objective.rule
     likelihood, held = Likelihood(objective.link, point.scale), replace(rule, known=rule.known or objective.is_marginal)
@@ -157,7 +159,7 @@ def _with_likelihood(solution: Solution, model: LocalModel, error: float | None)
     )
 
 
-def _warnings(
+def warnings_of(
     setting: FitSetting, layout: Layout, solution: Solution, undetermined: Mask, bound: Mask
 ) -> Iterable[str]:
     yield from parameter_warnings(setting, solution, Evidence(np.zeros(0), solution.nodes))

@@ -8,7 +8,7 @@ from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.asking import Asking
 from lpigd_dist.solver.groups.blocks import Blocks, apply, diagonals, pseudo_inverse
 from lpigd_dist.solver.groups.layout import Layout
-from lpigd_dist.solver.groups.objective import Distances, LocalModel, Point
+from lpigd_dist.solver.groups.objective import Distances, GroupLocalModel, Point
 from lpigd_dist.solver.groups.simulator import Simulator
 from lpigd_dist.solver.groups.tuning import FIRST_RADIUS, LAGGING, MINOR
 from lpigd_dist.solver.optimize.gauss_newton import ENOUGH, GOOD, POOR
@@ -32,7 +32,7 @@ class TrustRegions:
         self._radii = np.full(self._layout.groups + 1, FIRST_RADIUS)
         self._waits = 0  # The others have waited for lagging groups this often.
 
-    def take(self, model: LocalModel, remaining: Distances, target: float) -> Asking[tuple[Point, float]]:
+    def take(self, model: GroupLocalModel, remaining: Distances, target: float) -> Asking[tuple[Point, float]]:
         """The next point, and the fall of the loss. Once most groups have settled, only the others move."""
         layout, point, fixed = self._layout, model.point, model.held
         self._simulator.evaluations.reason = f"step: the optimum is {remaining.total:.2g} standard errors away"
@@ -89,7 +89,7 @@ class TrustRegions:
         grown = np.maximum(radii, change * lengths)
         self._radii = np.select([chosen & (gains < POOR), chosen & (gains > GOOD)], [shrunk, grown], radii)
 
-    def _try(self, model: LocalModel, u: Array, last: _Trial) -> Asking[_Trial]:
+    def _try(self, model: GroupLocalModel, u: Array, last: _Trial) -> Asking[_Trial]:
         """Only the cells that differ from the `last` trial are called."""
         layout = self._layout
         u[layout.index] = self._simulator.snapped(u[layout.index])
@@ -98,7 +98,7 @@ class TrustRegions:
         eta = np.where(cells[layout.row_cell, None], found, last.eta)
         return _Trial(u, eta, model.known_falls(u) + np.append(layout.by_group(model.falls(eta)), 0.0))
 
-    def _corrected(self, model: LocalModel, trial: _Trial, lengths: Array) -> Asking[_Trial]:
+    def _corrected(self, model: GroupLocalModel, trial: _Trial, lengths: Array) -> Asking[_Trial]:
         """An outer step along a curved valley leaves its floor. The old Jacobian brings each group back down."""
         layout = self._layout
         move = -apply(model.inverse.inner, layout.split(model.gradient_at(trial.u, trial.eta))[1])

@@ -30,15 +30,15 @@ class Nodes:
 
 
 @dataclass(frozen=True)
-class Surrogate:
+class GroupSurrogate:
     regression: Regression
     coefficients: Array  # (terms, columns)
     sizes: Array  # (nodes, columns): the innovations over the root of their count, which give the error's size.
 
     @classmethod
     def of(
-        cls, nodes: Nodes, x: Array, box: Array, importance: Array, noise: float, before: "Surrogate | None"
-    ) -> "Surrogate":
+        cls, nodes: Nodes, x: Array, box: Array, importance: Array, noise: float, before: "GroupSurrogate | None"
+    ) -> "GroupSurrogate":
         """It holds for all inputs `x` and within the (2, p) `box`. `importance` weighs the columns of the values."""
         corners = np.vstack([np.hstack([[x.min(axis=0), x.max(axis=0)], box]), nodes.points])
         degrees, values = (

@@ -117,7 +117,7 @@ def conclude(setting: FitSetting, evidence: Evidence) -> Solution:
         space.log, np.maximum(intervals[space.moving, 0], 0.0), intervals[space.moving, 0]
     )
     return replace(
-        solution, intervals=intervals, warnings=(*solution.warnings, *_warnings(setting, solution, evidence))
+        solution, intervals=intervals, warnings=(*solution.warnings, *warnings_of(setting, solution, evidence))
     )
 
 
@@ -205,7 +205,7 @@ def _robust(setting: FitSetting, evidence: Evidence, free: PrincipalAxes, every:
     return RobustErrors(errors[-p:], np.maximum((quantile * errors)[:p], least), root, float(np.median(freedom[:p])))
 
 
-def _warnings(setting: FitSetting, solution: Solution, evidence: Evidence) -> Iterable[str]:
+def warnings_of(setting: FitSetting, solution: Solution, evidence: Evidence) -> Iterable[str]:
     if solution.unidentified:
         yield (
             f"The data cannot determine {', '.join(solution.unidentified)}: other values fit equally well. "

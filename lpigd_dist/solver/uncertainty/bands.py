@@ -7,7 +7,7 @@ import scipy
 
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.solver.asking import Asking
-from lpigd_dist.solver.evaluations import CallFailed, Evaluations
+from lpigd_dist.solver.evaluations import EvaluationFailed, Evaluations
 from lpigd_dist.solver.inference.error_model import ErrorModel
 from lpigd_dist.solver.inference.predict import Interpolated, refined
 from lpigd_dist.solver.inference.solution import LEVEL
@@ -57,7 +57,7 @@ def linear_spread(evaluations: Evaluations, values: Interpolated, root: Array, m
         try:
             found = yield from _changes(evaluations, values, points, np.vstack([mix, -mix]))
             break
-        except CallFailed:
+        except EvaluationFailed:
             if not retreats_left:
                 raise
             steps = steps / 4

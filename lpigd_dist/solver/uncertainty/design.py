@@ -15,7 +15,7 @@ from lpigd_dist.errors import JobError, OracleError
 from lpigd_dist.shards import InCoordinator
 from lpigd_dist.solver.asking import Asking, alongside
 from lpigd_dist.solver.derivatives.outputs import OracleOutputs
-from lpigd_dist.solver.evaluations import CallFailed, Evaluations
+from lpigd_dist.solver.evaluations import EvaluationFailed, Evaluations
 from lpigd_dist.solver.inference.error_model import ErrorModel
 from lpigd_dist.solver.inference.predict import nearest_sites
 from lpigd_dist.solver.losses import LOSSES
@@ -84,7 +84,7 @@ class Design:
         self.freedom = np.inf if rule.known else max(float(freedom.sum()), 1.0)
         self._points, self._walls = [self.z], list[Array]()
         self._response: Response | None = None
-        self.failure: CallFailed | None = None  # This is the last one.
+        self.failure: EvaluationFailed | None = None  # This is the last one.
         self.input_error = np.inf  # This is what interpolation across the inputs leaves, in standard errors.
         self.surprise = 1.0  # The last points missed their prediction by this many of its standard deviations.
         self._measure_parameters()
@@ -205,7 +205,7 @@ class Design:
         def succeeds(z: Array) -> Asking[bool]:
             try:
                 yield from self._evaluations.fetch([(nodes, z)])
-            except CallFailed as failure:
+            except EvaluationFailed as failure:
                 self.failure = failure
                 return False
             return True

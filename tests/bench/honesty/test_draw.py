@@ -7,7 +7,7 @@ import pytest
 from lpigd_dist.bench.calls.case import Counter
 from lpigd_dist.bench.honesty import contest
 from lpigd_dist.bench.honesty.contest import DrawResult, run_draw, summary
-from lpigd_dist.bench.honesty.deviance import Deviance
+from lpigd_dist.bench.honesty.deviance import ExactDeviance
 from lpigd_dist.bench.honesty.draw import draw
 from lpigd_dist.bench.honesty.families import FAMILIES
 from lpigd_dist.bench.honesty.imperfections import printed
@@ -52,7 +52,7 @@ def test_every_draw_can_be_started(drawn):
 def test_an_oracles_errors_are_there_but_small_beside_the_noise(drawn):
     for each in drawn:
         if each.case.is_simulator and any(word in each.description for word in ("solver error", "digits", "float32")):
-            exact, served = Deviance(each.exact), Deviance(replace(each.exact, oracle=each.case.oracle))
+            exact, served = ExactDeviance(each.exact), ExactDeviance(replace(each.exact, oracle=each.case.oracle))
             truth = each.exact.searched(each.exact.near_optimum)
             errors = served.residuals(truth) - exact.residuals(truth)
             assert 0 < np.linalg.norm(errors) < 0.03 * np.linalg.norm(exact.residuals(truth)), each.description

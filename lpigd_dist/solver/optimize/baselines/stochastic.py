@@ -13,7 +13,7 @@ import numpy as np
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.errors import JobError
 from lpigd_dist.solver.asking import Asking
-from lpigd_dist.solver.evaluations import CallFailed
+from lpigd_dist.solver.evaluations import EvaluationFailed
 from lpigd_dist.solver.optimize.models import LocalModel
 from lpigd_dist.solver.optimize.protocol import Optimizer, Trials, TrialStep
 from lpigd_dist.solver.problem import MOST_COVARIED, Method, Problem
@@ -72,7 +72,7 @@ class Stochastic(Optimizer):
                 try:
                     before, z = z, space.snapped(z + (yield from move(number, drawn, z)))
                     break
-                except CallFailed:
+                except EvaluationFailed:
                     if not left or z is before:
                         raise
                     z = space.snapped((before + z) / 2)
