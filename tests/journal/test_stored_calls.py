@@ -76,7 +76,7 @@ def fit(tmp_path, monkeypatch):
                 one = np.ones(1)
                 return Solution(self.status, "", self.theta, one, one, None, (), (), 1, {}, error, X, X * self.theta)
 
-        monkeypatch.setattr(coordinator, "_solver_class", lambda: Scripted)
+        monkeypatch.setattr(coordinator, "_solver_class", lambda problem: Scripted)
         problem = Problem(X, (Parameter("a", 1.0),), ("x",), ("y",), X)
         method = Method(seed=seed, max_calls=max_calls, tolerance=tolerance)
         return coordinator.run_job(Job("line", problem, method, Line(gain), RunSettings(on=("inline",))), out=tmp_path)
