@@ -45,8 +45,13 @@ def examples_of(page, folder):
     return subprocess.run([sys.executable, __file__, page], cwd=folder, capture_output=True, text=True)
 
 
+LONG_PAGES = "tutorial.md", "clusters.md", "simulators.md", "serving.md"
+
+
 @pytest.mark.timeout(900)  # a page is many commands
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in LONG_PAGES)) for page in PAGES]
+)
 def test_examples_run(page, tmp_path):
     ended = examples_of(page, tmp_path)
     assert ended.returncode == 0, ended.stderr[-4000:]
@@ -58,7 +63,9 @@ def test_a_broken_example_is_noticed(block, tmp_path):
     assert examples_of(tmp_path / "page.md", tmp_path).returncode != 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in LONG_PAGES)) for page in PAGES]
+)
 def test_links_lead_to_files(page):
     targets = LINK.findall(BLOCK.sub("", page.read_text(encoding="utf-8")))
     assert [target for target in targets if not (page.parent / target).exists()] == []

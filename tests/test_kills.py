@@ -140,6 +140,7 @@ def test_a_coordinator_killed_at_random_moments_gives_the_undisturbed_answer(
     assert len({call for _, call in calls}) == undisturbed["distinct"]
 
 
+@pytest.mark.slow
 def test_kills_give_no_calls_beyond_the_budget(tmp_path, undisturbed):
     fit, budget = Fit(tmp_path, 0.02), undisturbed["distinct"] // 2
     process = fit.start("--max-calls", str(budget))

@@ -67,7 +67,7 @@ class Tuning:
     noise_nodes: int = 6  # Noise differs between nodes, and this many show its size.
     wild_rise: float = 30.0  # A point where the loss is this many times as high tells nothing about derivatives here.
     drowned: float = 2.0  # A direction whose effect is within this many times its noise has none that can be measured.
-    hessian_accuracy: float = 0.004  # Times √n, this interpolation error gives a Hessian to about 2%.
+    hessian_accuracy: float = 0.002  # Times √n, this interpolation error gives a Hessian to about 2%.
     stepped_response: float = 6.0  # A gradient that steps is differenced over this distance, for enough rows to cross.
 
     # Flat directions: fit/exploration.py and fit/long_steps.py.

@@ -21,6 +21,7 @@ def test_a_generated_problem_converges_and_never_costs_much_more_than_scipy(name
 @pytest.mark.parametrize(
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in TUNING]
 )
+@pytest.mark.slow
 def test_many_workers_need_no_more_rounds_than_scipy(name):
     case = generate(name)
     ours, scipy = Contest(case, find_optimum(case), tolerance=0.1, width=64).run(["default", "scipy"])

@@ -206,6 +206,7 @@ def test_a_square_root_transform_fits_the_roots():
     assert_agrees(result, on_all_rows(lambda theta: np.sqrt(decay(x, theta)) - np.sqrt(y)))
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_the_outputs_of_a_call():
     def peak_memory(outputs):
         times, x = np.linspace(0, 3, outputs), np.linspace(1, 2, 60)[:, None]

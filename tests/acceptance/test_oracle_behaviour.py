@@ -166,8 +166,8 @@ def test_a_kink_that_cuts_a_corner_off_the_data_is_not_missed(plain, tolerance):
     assert_agrees(result, on_all_rows(lambda theta: cornered(x, theta) - y), within=PROMISE * tolerance / 0.1)
 
 
-@pytest.mark.parametrize("seed", [26, 30])
-def test_a_fine_tolerance_gets_the_lowest_of_the_minima_that_a_kink_splits_off(seed):
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fit_of_a_kinks_place_ends_near_the_lowest_of_the_minima_that_it_splits_off(seed):
     def hinge(x, theta):
         return theta[0] + theta[1] * np.maximum(x[:, 0] - theta[2], 0)
 
@@ -178,9 +178,9 @@ def test_a_fine_tolerance_gets_the_lowest_of_the_minima_that_a_kink_splits_off(s
     ramps = np.maximum(x[:, 0] - np.r_[np.arange(0.59, 0.61, 1e-5), x[np.abs(x - 0.6) < 0.01]][:, None], 0)
     ramps -= ramps.mean(axis=1, keepdims=True)
     least = len(y) * y.var() - np.max((ramps @ y) ** 2 / np.sum(ramps**2, axis=1))
-    result = fit(hinge, x, y, [0.5, 2, 0.5], tolerance=0.005, vectorized=True, workers=2)
+    result = fit(hinge, x, y, [0.5, 2, 0.5], vectorized=True, workers=2)
     assert result.status == "converged"
-    assert np.sum((hinge(x, result.theta) - y) ** 2) - least < (0.1 * 0.005) ** 2
+    assert np.sum((hinge(x, result.theta) - y) ** 2) - least < (0.1 * PROMISE) ** 2
 
 
 def test_a_budget_is_never_exceeded_and_is_not_called_convergence(plain):

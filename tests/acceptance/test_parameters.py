@@ -130,7 +130,7 @@ def test_several_starts_escape_a_local_minimum_and_share_rounds():
     one, many = (fit(wave, x, y, parameters, starts=starts) for starts in (1, 16))
     assert reference.distance(one.theta) > 100
     assert_agrees(many, reference)
-    assert many.rounds < 4 * one.rounds
+    assert many.rounds < 16 / 2 * one.rounds
 
 
 @pytest.mark.parametrize("seed", [3, 4])

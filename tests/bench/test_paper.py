@@ -42,6 +42,7 @@ def test_gradient_descent_is_charged_a_call_for_each_row_and_step():
     assert 0 <= reach.calls - 300 * steps < 25
 
 
+@pytest.mark.slow
 def test_algorithm_1_hardly_notices_more_rows():
     few, many = (PaperContest("lpi-gd", Cusped(n), [1e-3], LIMITS).run()[1e-3].calls for n in (3000, 30_000))
     assert many < 1.5 * few < 30_000
@@ -51,6 +52,7 @@ def test_a_goal_beyond_the_limits_is_left_out():
     assert list(PaperContest("sgd", Cusped(n=300), [1e-1, 1e-9], replace(LIMITS, rounds=300)).run()) == [1e-1]
 
 
+@pytest.mark.slow
 def test_the_command_prints_exponents_and_losses_and_writes_json_and_plots(tmp_path, monkeypatch):
     points = [sweeps.Point(n, Cusped(n, d=1), 0.05) for n in (100, 400)]
     monkeypatch.setattr(sweeps, "plans", lambda extent: [sweeps.Plan("rows", "n", points, (1, 0, 0))])

@@ -16,6 +16,7 @@ SMALL = ["--workers", "1", "--workers", "2", "--calls", "4", "--seconds", "0.02"
 
 
 @pytest.mark.parametrize("on", ["local", *(pytest.param(on, marks=pytest.mark.slow) for on in ("ray", "grpc"))])
+@pytest.mark.slow
 def test_scaling_gives_a_table_json_and_a_plot(on, tmp_path):
     command = [sys.executable, "-m", "lpigd_dist", "bench", "scaling", "--on", on, "--out", tmp_path, *SMALL]
     done = subprocess.run(command, capture_output=True, text=True)

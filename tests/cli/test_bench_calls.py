@@ -49,6 +49,7 @@ def jobs(tmp_path):
 @pytest.mark.parametrize(
     "methods", [("default", "scipy", "coreset", "dfols+polynomial"), pytest.param((), marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_every_method_is_judged_on_a_job_without_a_reference(tmp_path, jobs, methods):
     done = bench(tmp_path, "calls", "jobs", "--out", "found", *(f"--method={method}" for method in methods))
     assert done.returncode == 0, done.stderr
@@ -59,6 +60,7 @@ def test_every_method_is_judged_on_a_job_without_a_reference(tmp_path, jobs, met
     assert (tmp_path / "found/calls.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_honesty_resamples_a_job(tmp_path, jobs):
     (summary,) = results(tmp_path, "honesty", "jobs", "--seeds", "3", "--tolerance", "0.5")
     assert len({trial["error"] for trial in summary["trials"]}) == 3
@@ -73,6 +75,7 @@ def test_nist_runs_both_starts(tmp_path, shared_jobs):
     ]
 
 
+@pytest.mark.slow
 def test_rows_measures_both_kinds_of_oracle(tmp_path):
     tall, wide = results(tmp_path, "rows", "--rows", "3000", "--parameters", "10")
     assert (tall["rows"], tall["status"], wide["parameters"], wide["status"]) == (3000, "converged", 10, "converged")

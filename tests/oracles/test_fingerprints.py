@@ -125,6 +125,7 @@ print(python_oracle(lambda x, theta: mesh(), Signature("simulator", (), (), ()))
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_fingerprint_is_the_same_in_another_process_and_folder(tmp_path):
     def run(seed, text):
         script = write(tmp_path / seed, {"script.py": text}) / "script.py"

@@ -77,6 +77,7 @@ def test_a_journal_is_not_replayed_for_another_hidden_value(host, job, tmp_path)
     [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow), signal.SIGTERM],
     ids=["killed", "frozen", "drained"],
 )
+@pytest.mark.slow
 def test_a_fit_that_loses_a_server_gives_the_undisturbed_answer(host, job, fault):
     lost, other = (host(job=HOST_JOB, model=MODEL).start() for _ in range(2))
     undisturbed = lpigd.run(job, on=[lost.url, other.url])

@@ -293,6 +293,7 @@ def test_a_hung_worker_is_killed_at_the_timeout_and_changes_no_answer(stage):
 
 
 @apart
+@pytest.mark.slow
 def test_a_frozen_worker_is_overtaken_without_a_timeout(stage):
     calls = round_of(20, {11: "freeze once"})
     assert stage.run(calls, duplicates=True).values[:, 0].tolist() == expected(calls)

@@ -104,6 +104,7 @@ def test_scipys_calls_are_those_that_the_oracle_saw(case):
 
 
 @pytest.mark.parametrize("name", ["wrong_model", "logistic_gradient"])
+@pytest.mark.slow
 def test_each_shortcut_is_reported_at_a_size_that_reaches_the_tolerance(name):
     case = generate(name)
     scipy, *shortcuts = Contest(case, find_optimum(case), 1.0, 2).run(["scipy", *SHORTCUTS])
