@@ -31,7 +31,12 @@ def running(*command, cwd):
             process.terminate()
 
 
-@pytest.fixture(params=starter.MEASUREMENTS)
+SLOW_STARTERS = "command", "fmu", "umbridge", "trajectory"
+
+
+@pytest.fixture(
+    params=[pytest.param(kind, marks=[pytest.mark.slow] * (kind in SLOW_STARTERS)) for kind in starter.MEASUREMENTS]
+)
 def kind(request, tmp_path):
     """A starter in tmp_path/job, with its server if it has one."""
     for package in starter.NEEDS.get(request.param, ()):
