@@ -164,7 +164,8 @@ def test_a_signal_to_the_whole_group_during_a_long_call_ends_the_fit_with_a_resu
     fit.assert_no_process_is_left()
 
 
-@pytest.mark.parametrize("limit", [49_152, *(pytest.param(each, marks=pytest.mark.slow) for each in (4096, 100_000))])
+@pytest.mark.parametrize("limit", [49_152, 4096, 100_000])
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_the_fit_resumes(tmp_path, undisturbed, limit):
     """The limits are met by the growing journal, by its first pages, and by the fitted values."""
     fit = Fit(tmp_path)

@@ -116,6 +116,7 @@ def test_tls_files_with_a_plain_url_are_a_mistake(certificates, server):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.slow
 def test_the_calls_of_a_lost_server_go_to_another_and_it_is_used_again_when_it_is_back(host, fault):
     lost, other = host().start(), host().start()
     family = psutil.Process(lost.process.pid).children(recursive=True)

@@ -52,6 +52,7 @@ def backend(shared_backend):
     return shared_backend
 
 
+@pytest.mark.slow
 def test_each_call_has_its_own_gpu_and_the_callers_ray_is_left_running():
     import ray
 
@@ -63,6 +64,7 @@ def test_each_call_has_its_own_gpu_and_the_callers_ray_is_left_running():
     until(lambda: ray.available_resources().get("GPU") == 2)
 
 
+@pytest.mark.slow
 def test_parts_of_gpus_are_counted_as_ray_places_them(folder):
     with contextlib.closing(open_backend(actor(folder), RunSettings(on=("ray",), cpus=0.5, gpus=0.6))) as backend:
         until(lambda: len(backend.workers()) == 2, backend.wait)
