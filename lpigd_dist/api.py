@@ -20,6 +20,8 @@ from lpigd_dist.job.rows import check_codes, check_outputs, make_problem, observ
 from lpigd_dist.job.schema import DataTable
 from lpigd_dist.job.validation import listing
 from lpigd_dist.report.result import Callback, Result
+from lpigd_dist.streaming.parquet import TableReader
+from lpigd_dist.streaming.table import StreamedJob
 
 Location = str | os.PathLike[str]
 Parameters = Mapping[str, Any] | Sequence[Any] | np.ndarray
@@ -63,7 +65,7 @@ def run(job: Location, **options: Any) -> Result:
     progress: show progress on standard error.
     """
     launch = _take_launch(options)
-    return launch_job(load(job, **options), **launch)
+    return launch_job(load_to_fit(job, **options), **launch)
 
 
 def _take_launch(options: dict[str, Any]) -> dict[str, Any]:
@@ -110,11 +112,23 @@ def _start_from(job: Job, earlier: Result) -> Job:
 
 def load(path: Location, **options: Any) -> Job:
     """A job file with its rows. It makes no call."""
+    tables, file = _tables_and_file(path, options)
+    return assemble(tables, lambda data: without_missing(read_file(file, data), data))
+
+
+def load_to_fit(path: Location, **options: Any) -> Job:
+    """As `load`, but of a long Parquet table it holds only a sample, and leaves the rest to be streamed."""
+    tables, file = _tables_and_file(path, options)
+    reader = TableReader(file, tables.method)
+    job = assemble(tables, reader.read)
+    return StreamedJob(**vars(job), table=reader.table) if reader.table else job
+
+
+def _tables_and_file(path: Location, options: Mapping[str, Any]) -> tuple[Tables, Path]:
     tables = parse(read_source(path), options)
     if tables.data.file is None:
         raise JobError(f"{path}: [data] file is missing. Name the file of measurements.")
-    file = tables.folder / tables.data.file
-    return assemble(tables, lambda data: without_missing(read_file(file, data), data))
+    return tables, tables.folder / tables.data.file
 
 
 def make_job(

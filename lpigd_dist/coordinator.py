@@ -1,7 +1,9 @@
 """The one loop that joins the solver, the journal and the workers."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +28,8 @@ from lpigd_dist.report.progress import Progress, open_progress
 from lpigd_dist.report.result import Callback, Result
 from lpigd_dist.report.standing import Standing
 from lpigd_dist.rounds import UNCHECKED, Rounds, Watcher
-from lpigd_dist.solver.problem import Iteration, Problem, Solution
+from lpigd_dist.solver.problem import Iteration, Solution
+from lpigd_dist.streaming.table import StreamedJob, is_streamed
 from lpigd_dist.workers.scheduler import BudgetSpent, Load, Scheduler, Span
 
 if TYPE_CHECKING:
@@ -105,9 +108,7 @@ class _Fit(Watcher):
                 backend = stack.enter_context(closing(open_backend(job.oracle, job.run, log)))
                 self._interruption.listen()  # Ray sets its own handler when it starts
                 with self._interruption.delayed():  # an import that is cut short cannot always be made again
-                    _solver_class(
-                        job.problem
-                    )  # while the workers start, and before the limit, which must see SciPy's BLAS
+                    _solver_class(job)  # while the workers start, and before the limit, which must see SciPy's BLAS
                 # Threads change the order of a BLAS sum, which would tie the answer to the machine's count of cores.
                 stack.enter_context(threadpool_limits(1, user_api="blas"))
                 scheduler = Scheduler(backend, job.oracle.signature.width, job.timeout, job.run.duplicates)
@@ -140,7 +141,7 @@ class _Fit(Watcher):
         if unreached is None and self._solver:
             return self._solver.solution()
         problem = self._job.problem.started_at(unreached)
-        return _solver_class(problem)(problem, self._job.method).solution()
+        return _solver_class(self._job)(problem, self._job.method).solution()
 
     def _go_on(self, how: str) -> str:
         if self._folder is None:
@@ -154,7 +155,7 @@ class _Fit(Watcher):
         while True:
             problem = self._job.problem.started_at(self._record.rewind())
             method = replace(self._job.method, tolerance=self._tolerance)
-            self._solver = _solver_class(problem)(
+            self._solver = _solver_class(self._job)(
                 problem,
                 method,
                 rounds.width,
@@ -271,9 +272,16 @@ class _Fit(Watcher):
         return result
 
 
-def _solver_class(problem: Problem) -> "type[Solver]":
+def _solver_class(job: Job) -> "Callable[..., Solver]":
     """It comes with SciPy, whose import takes as long as a worker's start."""
-    from lpigd_dist.failed_rows.solver import RowDroppingSolver
-    from lpigd_dist.solver.groups.driver import GroupSolver
+    if job.problem.has_groups:
+        from lpigd_dist.solver.groups.driver import GroupSolver
 
-    return GroupSolver if problem.has_groups else RowDroppingSolver
+        return GroupSolver
+    if isinstance(job, StreamedJob) or is_streamed(job.problem, job.method):
+        from lpigd_dist.streaming.solver import StreamedSolver
+
+        return partial(StreamedSolver, table=job.table if isinstance(job, StreamedJob) else None)
+    from lpigd_dist.failed_rows.solver import RowDroppingSolver
+
+    return RowDroppingSolver

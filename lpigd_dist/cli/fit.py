@@ -45,11 +45,11 @@ def fit(
     key: Key = None,
 ) -> None:
     """Fit a job. The same command again resumes it."""
-    from lpigd_dist.api import load
+    from lpigd_dist.api import load_to_fit
 
     gc.freeze()  # or a tenth of a small fit goes to looking for garbage among these imports
     method = {"tolerance": tolerance, "max_calls": max_calls, "seed": seed, "nodes": nodes, "optimizer": optimizer}
-    loaded = load(job, on=on or None, workers=workers, ca=ca, cert=cert, key=key, starts=starts, **method)
+    loaded = load_to_fit(job, on=on or None, workers=workers, ca=ca, cert=cert, key=key, starts=starts, **method)
     out = out or Path("lpigd-out", loaded.name)
     result = _fit(loaded, out, start, fresh)
     _show(result, json, out)

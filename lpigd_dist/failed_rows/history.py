@@ -56,9 +56,11 @@ class CallHistory:
         if self._problem.drops_failed_rows and not calls.repeat:
             needs_all = calls.needs_all and all(place in self._worked for place, _ in keys)
             replies = yield from self._once(replace(calls, needs_all=needs_all), keys)
-            self.for_solver += [(calls, replies)] if calls.reason != TESTING else []
         else:
             replies = yield calls
+        may_begin_again = self._problem.drops_failed_rows or self._problem.population
+        if may_begin_again and not calls.repeat and calls.reason != TESTING:
+            self.for_solver.append((calls, replies))
         failures, self.failed, self.skipped = failures_in(self._problem, self._reading, calls, replies), [], []
         self._worked.update(place for call, (place, _) in enumerate(keys) if call not in failures)
         self.successes += len(calls) - len(failures)

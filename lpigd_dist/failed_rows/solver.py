@@ -47,7 +47,7 @@ class RowDroppingSolver:
     ) -> None:
         self._problem, self._method, self._width, self._shards = problem, method, width, shards
         self._earlier = earlier
-        self._solver = Solver(problem, method, width, shards, earlier, paths)
+        self._solver = self._new_solver(problem, earlier, paths)
         self._kept = np.ones(len(problem.x), bool)
         self._history = CallHistory(problem, method)
         self._start = self._begun = self._theta = self._history.space.theta(self._history.space.start)
@@ -93,8 +93,13 @@ class RowDroppingSolver:
         problem = self._problem.with_rows(kept).started_at(self._theta)
         # A path that ends here has the new solver take over the nodes that have worked.
         paths = [(self._theta, self._theta)]
-        self._solver = Solver(problem, self._method, self._width, self._shards, earlier, paths)
+        self._solver = self._new_solver(problem, earlier, paths)
         self._kept, self._begun = kept, self._theta
+
+    def _new_solver(
+        self, problem: Problem, earlier: Iterable[tuple[Calls, Replies]], paths: Iterable[tuple[Array, Array]]
+    ) -> Solver:
+        return Solver(problem, self._method, self._width, self._shards, earlier, paths)
 
     def _search(self) -> Steps:
         """Pass on the solver's steps until it ends, or until more rows are set aside."""

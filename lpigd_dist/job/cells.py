@@ -17,6 +17,7 @@ from lpigd_dist.job.numbers import NumberReader, censoring, find_mark, written
 from lpigd_dist.job.schema import DataTable, DateTable
 from lpigd_dist.job.validation import suggestion
 from lpigd_dist.job.where import kept_rows
+from lpigd_dist.solver.problem import Population
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Rows:
     warnings: tuple[str, ...] = ()
     censored: dict[str, pl.Series] = field(default_factory=dict)  # see `Problem.censored`
     dates: dict[str, DateTable] = field(default_factory=dict)  # with the origins that were found
+    undecided: int = 0  # `where` left out this many rows for an empty cell
+    population: Population | None = None  # see `Problem.population`
 
     def array(self, names: tuple[str, ...]) -> Array:
         """(n, len(names)), NaN where a cell is empty."""
@@ -46,8 +49,8 @@ class Rows:
             raise JobError(f"{self.origin.at(self.block.lines[row], name)}: {values[row]:g} {reason}")
 
 
-def convert(block: Block, data: DataTable, origin: Origin, fitting: bool = True) -> Rows:
-    """The rows that `where` keeps. The decimal mark and the origins of dates come from all rows."""
+def convert(block: Block, data: DataTable, origin: Origin, fitting: bool = True, is_shard: bool = False) -> Rows:
+    """The rows that `where` keeps, which in a shard may be none. A decimal mark or a date's origin comes from all."""
     if not len(block.lines):
         raise JobError(f"{origin.name} has no rows. Give at least one measurement.")
     columns = _columns(block, origin)
@@ -57,7 +60,7 @@ def convert(block: Block, data: DataTable, origin: Origin, fitting: bool = True)
         for name, table in data.dates.items()
         if name in columns
     }
-    keep, warnings = np.ones(len(block.lines), dtype=bool), list(block.warnings)
+    keep, warnings, undecided = np.ones(len(block.lines), dtype=bool), list(block.warnings), 0
     if data.where and (fitting or set(data.where_columns) <= set(columns)):
         if absent := [name for name in data.where_columns if name not in columns]:
             raise JobError(
@@ -66,7 +69,7 @@ def convert(block: Block, data: DataTable, origin: Origin, fitting: bool = True)
             )
         named = {name: columns[name] for name in data.where_columns}
         keep, undecided = kept_rows(data.where, named, dates, numbers, len(keep))
-        warnings += _about_where(keep, undecided, origin, fitting)
+        warnings += [] if is_shard else about_where(int(keep.sum()), undecided, len(keep), origin, fitting)
     keep = _without_hidden(block, keep, data, origin)
     block, dates = block.filter(keep), {name: each.filter(keep) for name, each in dates.items()}
     cells, censored = {}, {}
@@ -85,7 +88,7 @@ def convert(block: Block, data: DataTable, origin: Origin, fitting: bool = True)
             cells[name] = _labels(column)
     found = {name: each.table for name, each in dates.items() if name in cells}
     converted = Block(cells, block.lines, labels=block.labels)
-    return Rows(converted, origin, (*warnings, *numbers.warnings.values()), censored, found)
+    return Rows(converted, origin, (*warnings, *numbers.warnings.values()), censored, found, undecided)
 
 
 def _columns(block: Block, origin: Origin) -> dict[str, Column]:
@@ -105,13 +108,13 @@ def _number_reader(block: Block, columns: dict[str, Column], data: DataTable) ->
     return NumberReader(mark, block.separator, data.missing_values, stated=data.decimal is not None)
 
 
-def _about_where(keep: Mask, undecided: int, origin: Origin, fitting: bool) -> list[str]:
+def about_where(kept: int, undecided: int, rows: int, origin: Origin, fitting: bool) -> list[str]:
     advice = "" if fitting else ' To keep every row, give where = "true".'
-    if not keep.any():
-        raise JobError(f"[data] where keeps none of the {len(keep):,} rows of {origin.name}. Correct it.{advice}")
-    if not fitting and not keep.all():
-        return [f"The job's where left out {(~keep).sum():,} of {len(keep):,} rows.{advice}"]
-    return [f"where left out {undecided:,} of {len(keep):,} rows for an empty cell."] if undecided else []
+    if not kept:
+        raise JobError(f"[data] where keeps none of the {rows:,} rows of {origin.name}. Correct it.{advice}")
+    if not fitting and kept < rows:
+        return [f"The job's where left out {rows - kept:,} of {rows:,} rows.{advice}"]
+    return [f"where left out {undecided:,} of {rows:,} rows for an empty cell."] if undecided else []
 
 
 def _without_hidden(block: Block, keep: Mask, data: DataTable, origin: Origin) -> Mask:

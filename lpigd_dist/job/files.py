@@ -2,7 +2,8 @@
 
 import csv
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -23,23 +24,40 @@ TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", "metadata/*.metadat
 
 
 def read_parquet(path: Path, wanted: Wanted, dialect: Dialect) -> Block:
-    """A folder's files are read in the order of their names; `name=value` subfolders give columns."""
+    parts = []
+    for file in parquet_files(path):
+        with scanned(file, path.is_dir(), wanted) as frame:
+            parts.append(frame.collect())
+    return joined_parts(parts, wanted, 1)
+
+
+def parquet_files(path: Path) -> list[Path]:
+    """A folder's files are read in the order of their names."""
     files = sorted(file for file in path.rglob("*") if _is_part(file.relative_to(path))) if path.is_dir() else [path]
     if not files:
         raise JobError(f"{path} is a folder with no .parquet files. Name a data file, or a folder of Parquet files.")
     if path.is_dir():
         _refuse_logged_table(path, files)
-    parts = []
-    places = {name: str(place) for place, name in enumerate((*wanted.required, *wanted.optional, *wanted.conditions))}
-    for file in files:
-        with file.open("rb") as opened:
-            source = _part_path(file) if path.is_dir() else opened
-            frame = pl.scan_parquet(source, glob=False, hive_partitioning=path.is_dir())
-            positions = locate(wanted, frame.collect_schema().names(), str(file))
-            part = frame.select(pl.nth(at).alias(places[name]) for name, at in positions.items()).collect()
-        parts.append(part)
+    return files
+
+
+@contextmanager
+def scanned(file: Path, in_folder: bool, wanted: Wanted) -> Iterator[pl.LazyFrame]:
+    """The wanted columns, for `joined_parts`. In a folder, `name=value` subfolders give columns."""
+    with file.open("rb") as opened:
+        frame = pl.scan_parquet(_part_path(file) if in_folder else opened, glob=False, hive_partitioning=in_folder)
+        positions, places = locate(wanted, frame.collect_schema().names(), str(file)), _places(wanted)
+        yield frame.select(pl.nth(at).alias(places[name]) for name, at in positions.items())
+
+
+def joined_parts(parts: list[pl.DataFrame], wanted: Wanted, first_row: int) -> Block:
     whole = pl.concat(parts, how="diagonal_relaxed", rechunk=False)
-    return Block({name: whole[place] for name, place in places.items() if place in whole}, 1 + np.arange(len(whole)))
+    cells = {name: whole[place] for name, place in _places(wanted).items() if place in whole}
+    return Block(cells, first_row + np.arange(len(whole)))
+
+
+def _places(wanted: Wanted) -> dict[str, str]:
+    return {name: str(place) for place, name in enumerate((*wanted.required, *wanted.optional, *wanted.conditions))}
 
 
 def _refuse_logged_table(path: Path, files: list[Path]) -> None:
@@ -91,8 +109,14 @@ def read_block(path: Path, wanted: Wanted, dialect: Dialect) -> Block:
     for key in ("skip_lines", "header"):
         if getattr(dialect, key) and reader is read_parquet:
             raise JobError(f"[data] {key} does not apply to Parquet, which {path} is. Remove it.")
-    try:
+    with reading(path):
         return reader(path, wanted, dialect)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (*UNREADABLE, *DAMAGED) as error:
         reason = str(error).partition("\n")[0]
         raise JobError(f"Cannot read {path}: {reason}. Check that it is whole, and what its name says.") from None

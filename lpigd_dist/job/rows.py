@@ -38,24 +38,33 @@ def without_missing(rows: Rows, data: DataTable, needs_outputs: bool = True) -> 
 
     A gap in one output spoils neither the row's other outputs nor a trajectory's signals, so such rows stay.
     """
-    cells, lines, origin = rows.block.cells, rows.block.lines, rows.origin
+    spoilt, place = spoilt_rows(rows, data, needs_outputs)
+    return rows.filter(~spoilt, about_missing(int(spoilt.sum()), len(spoilt), place, data)) if place else rows
+
+
+def spoilt_rows(rows: Rows, data: DataTable, needs_outputs: bool) -> tuple[Mask, str]:
+    """The rows of no use, and the place of their first empty cell."""
+    cells, lines = rows.block.cells, rows.block.lines
     if not any(column.null_count() for column in cells.values()):
-        return rows
+        return np.zeros(len(lines), bool), ""
     gaps = _spoiling_gaps({name: column.is_null().to_numpy() for name, column in cells.items()}, data, needs_outputs)
     spoilt = np.any(list(gaps.values()), axis=0)
     if not spoilt.any():
-        return rows
-    first, count = int(spoilt.argmax()), int(spoilt.sum())
-    place = origin.at(lines[first], next(name for name in gaps if gaps[name][first]))
+        return spoilt, ""
+    first = int(spoilt.argmax())
+    return spoilt, rows.origin.at(lines[first], next(name for name in gaps if gaps[name][first]))
+
+
+def about_missing(count: int, rows: int, place: str, data: DataTable) -> str:
+    """The warning for so many spoilt rows, if the job can do without them."""
     if data.missing == "error":
         raise JobError(
-            f"{place} is empty or not a number ({count:,} of {len(lines):,} rows have such a cell). "
+            f"{place} is empty or not a number ({count:,} of {rows:,} rows have such a cell). "
             'Fill it in, or set missing = "drop" to leave those rows out.'
         )
-    if count == len(lines):
+    if count == rows:
         raise JobError(f"Every row has an empty cell, the first at {place}. Check the job's columns.")
-    warning = f"Dropped {count:,} of {len(lines):,} rows for an empty cell, the first at {place}."
-    return rows.filter(~spoilt, warning)
+    return f"Dropped {count:,} of {rows:,} rows for an empty cell, the first at {place}."
 
 
 def _spoiling_gaps(empty: dict[str, Mask], data: DataTable, needs_outputs: bool) -> dict[str, Mask]:
@@ -94,6 +103,7 @@ def make_problem(rows: Rows, data: DataTable, parameters: tuple[Parameter, ...])
         row_numbers=rows.block.lines,
         censored=_censored(rows, data),
         groupings=tuple(_grouping(rows, data, name) for name in data.per),
+        population=rows.population,
     )
 
 
@@ -187,9 +197,9 @@ def check_outputs(rows: Rows, problem: Problem, loss: str) -> tuple[str, ...]:
             rows.refuse(problem.censored[:, index] != 0, y, name, reason)
         low, high = LOSSES[loss].domain
         rows.refuse((y < low) | (y > high), y, name, LOSSES[loss].refusal)
-        gaps = int(np.isnan(y).sum())
-        if gaps == len(y):
+        gaps = problem.rows - int(problem.population.measured[index] if problem.population else (~np.isnan(y)).sum())
+        if gaps == problem.rows:
             raise JobError(f"{rows.origin.name}: column {name!r} is empty in every row. Remove it from outputs.")
         if gaps:
-            warnings.append(f"{name!r} is empty in {gaps:,} of {len(y):,} rows; the rest of those rows is used.")
+            warnings.append(f"{name!r} is empty in {gaps:,} of {problem.rows:,} rows; the rest of those rows is used.")
     return tuple(warnings)

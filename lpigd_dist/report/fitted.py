@@ -1,16 +1,18 @@
 """The file of fitted values and residuals, one line for each row."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import polars as pl
+from polars.io.plugins import register_io_source
 
 from lpigd_dist.calls import Array
 from lpigd_dist.files import replacing
 from lpigd_dist.oracles.protocol import Signature
-from lpigd_dist.solver.problem import Problem
+from lpigd_dist.solver.problem import FittedShards, Problem
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -31,7 +33,40 @@ def write_fitted(
     `more` has further columns for the end.
     """
     as_csv = path.suffix != ".parquet"
-    text = as_text if as_csv else str
+    frame = _frame(problem, fitted, signature, more, as_text if as_csv else str)
+    with replacing(path) as file:
+        if as_csv:
+            frame.write_csv(file)
+        else:
+            _write_parquet(frame.lazy(), file)
+
+
+def write_fitted_shards(path: Path, sample: Problem, fitted: FittedShards, signature: Signature) -> None:
+    """Parquet, with a few shards in memory at a time."""
+
+    def frames(*_: object) -> Iterator[pl.DataFrame]:
+        return (_frame(problem, values, signature, (), str) for problem, values in fitted.shards())
+
+    schema = _frame(sample, fitted.sample, signature, (), str).schema
+    with replacing(path) as file:
+        _write_parquet(register_io_source(frames, schema=schema), file)
+
+
+def _write_parquet(frame: pl.LazyFrame, file: BinaryIO) -> None:
+    try:
+        # Measured floats hardly compress, so the quickest codec is the best one.
+        frame.sink_parquet(file, compression="lz4", statistics=False)
+    except pl.exceptions.ComputeError as error:  # how Polars reports a full disk here
+        raise OSError(str(error).rpartition("IO error: ")[2]) from None
+
+
+def _frame(
+    problem: Problem,
+    fitted: Array,
+    signature: Signature,
+    more: Iterable[tuple[str, np.ndarray]],
+    text: Callable[[str], str],
+) -> pl.DataFrame:
     own = {each.column: each.labels for each in problem.groupings if each.column not in problem.inputs}
     labels = own | column_labels(signature)
     table: dict[str, pl.Series] = {}
@@ -43,15 +78,7 @@ def write_fitted(
         while header in table:
             header += "_"
         table[header] = series
-    with replacing(path) as file:
-        if as_csv:
-            pl.DataFrame(table).write_csv(file)
-            return
-        try:
-            # Measured floats hardly compress, so the quickest codec is the best one.
-            pl.DataFrame(table).write_parquet(file, compression="lz4", statistics=False)
-        except pl.exceptions.ComputeError as error:  # how Polars reports a full disk here
-            raise OSError(str(error).rpartition("IO error: ")[2]) from None
+    return pl.DataFrame(table)
 
 
 def measurements(problem: Problem) -> Array:

@@ -14,7 +14,7 @@ from lpigd_dist.errors import JobError, LpigdError, WorkerError
 from lpigd_dist.files import free_number, numbered, remove_partial_files, replacing, write_text
 from lpigd_dist.job.job import Job
 from lpigd_dist.report import groups, html
-from lpigd_dist.report.fitted import SUFFIXES, suffix_for, write_fitted
+from lpigd_dist.report.fitted import SUFFIXES, suffix_for, write_fitted, write_fitted_shards
 from lpigd_dist.report.page import Page, RowPlots, fit_page, row_plots
 from lpigd_dist.report.result import FILE as RESULT_FILE
 from lpigd_dist.report.result import NODES_FILE, Result, Step
@@ -80,10 +80,7 @@ class Folder:
         if self._drawing.is_due and (self._drawn is None or last_step != self._drawn_step):
             with self._drawing:
                 current = solution()
-                self._drawn, self._drawn_step = (
-                    (current, row_plots(self._job, current.fitted, current.nodes, current.per)),
-                    last_step,
-                )
+                self._drawn, self._drawn_step = (current, self._row_plots(current)), last_step
         self.note_running(standing)
 
     def note_running(self, standing: Standing) -> None:
@@ -101,11 +98,15 @@ class Folder:
         html.write_report(self.path)
 
     def _page(self, result: Result, standing: Standing, solution: Solution, verdict: str) -> Page:
-        return fit_page(result, standing, row_plots(self._job, solution.fitted, solution.nodes, solution.per), verdict)
+        return fit_page(result, standing, self._row_plots(solution), verdict)
+
+    def _row_plots(self, solution: Solution) -> RowPlots:
+        fitted = solution.fitted_shards.sample if solution.fitted_shards else solution.fitted
+        return row_plots(self._job, fitted, solution.nodes, solution.per)
 
     def write(self, result: Result, standing: Standing, solution: Solution) -> None:
         """After a copy of what it replaces, the result comes first: it is small, and matters most."""
-        self._copy_aside(result)
+        self._copy_aside(result, solution)
         with replacing(self.path / RESULT_FILE) as file:
             file.write(file_text(result))
         with replacing(self.path / NODES_FILE) as file:
@@ -115,15 +116,18 @@ class Folder:
         self._store(self._page(result, standing, solution, result.status), html.DATA_FILE)
         self.end()
         fitted_file = self.path / f"{FITTED}{suffix_for(result.rows)}"
-        if result.fitted is None:
+        if solution.fitted_shards:
+            write_fitted_shards(fitted_file, self._job.problem, solution.fitted_shards, self._job.oracle.signature)
+        elif result.fitted is None:
             fitted_file.unlink(missing_ok=True)
         else:
             write_fitted(fitted_file, self._job.problem, result.fitted, self._job.oracle.signature)
 
-    def _copy_aside(self, result: Result) -> None:
+    def _copy_aside(self, result: Result, solution: Solution) -> None:
         stored = self.stored_result()
         # The fitted values are large, and a run that only replays writes the same ones again.
-        is_repeated = stored and stored[0].parameters == result.parameters and result.fitted is not None
+        has_fitted = result.fitted is not None or solution.fitted_shards
+        is_repeated = stored and stored[0].parameters == result.parameters and has_fitted
         for file, kept in self._places_aside(
             (RESULT_FILE, NODES_FILE, groups.FILE, *(() if is_repeated else FITTED_FILES))
         ):

@@ -89,7 +89,7 @@ class _Lines(Progress):
         self._reason = ""
         self._printed = 0.0
         problem = standing.job.problem
-        sizes = f"{counted(len(problem.x), 'row')}, {counted(len(problem.parameters), 'parameter')}"
+        sizes = f"{counted(problem.rows, 'row')}, {counted(len(problem.parameters), 'parameter')}"
         self.say(f"{standing.verb} {standing.job.name}: {sizes}")
 
     def update(self) -> None:

@@ -86,7 +86,7 @@ class Standing:
             warnings=[*self.job.warnings, *warnings, *solution.warnings],
             loss=number(solution.loss),
             error_estimate=number(solution.error_estimate),
-            rows=len(self.job.problem.x) - len(solution.failed_rows),
+            rows=self.job.problem.rows - len(solution.failed_rows),
             failed_rows=list(solution.failed_rows),
             nodes=len(solution.nodes),
             rounds=self.rounds,
@@ -100,7 +100,7 @@ class Standing:
             node_inputs=solution.nodes,
             history=tuple(self.history),
             fitted=solution.fitted,
-            job=self.job,
+            job=None if self.job.problem.population else self.job,  # what follows a fit needs all the rows
             **_likelihood(solution),
             **result_fields(self.job.problem, solution.per),
         )

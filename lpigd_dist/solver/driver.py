@@ -23,6 +23,7 @@ from lpigd_dist.solver.losses import LOSSES
 from lpigd_dist.solver.losses.likelihood import Measured
 from lpigd_dist.solver.losses.link import GradientReading, OutputLink
 from lpigd_dist.solver.optimize import OPTIMIZERS
+from lpigd_dist.solver.optimize.protocol import Optimizer
 from lpigd_dist.solver.problem import Iteration, Method, Problem, Solution
 from lpigd_dist.solver.setting import FitSetting
 from lpigd_dist.solver.space import Space
@@ -101,7 +102,7 @@ class Solver:
         search, setting, ending = self._leader.search, self._setting, self._ending
         if search.iterate is None:
             return conclude(setting, Evidence(setting.space.start, np.zeros((0, setting.problem.x.shape[1]))))
-        evidence, estimate = search.objective.evidence(), search.iterate.estimate
+        evidence, estimate = self._evidence(search.objective), search.iterate.estimate
         status, distance = ending.status if ending else "running", f"an estimated {estimate:.2g} standard errors"
         if not ending:
             message = f"The answer is {distance} from the optimum over all rows."
@@ -122,13 +123,16 @@ class Solver:
     def _contender(self, start: Array) -> Contender:
         setting = self._setting
         optimizer = OPTIMIZERS[setting.method.optimizer](setting.problem, setting.method)
-        objective: Objective = (
-            LeastSquares(setting, self._outputs, start, optimizer.quadratic)
-            if self._outputs
-            else GradientObjective(setting, self._evaluations, start, not optimizer.counted)
-        )
-        search = Search(objective, optimizer)
+        search = Search(self._objective(start, optimizer), optimizer)
         return Contender(search, search.run())
+
+    def _objective(self, start: Array, optimizer: Optimizer) -> Objective:
+        if self._outputs:
+            return LeastSquares(self._setting, self._outputs, start, optimizer.quadratic)
+        return GradientObjective(self._setting, self._evaluations, start, not optimizer.counted)
+
+    def _evidence(self, objective: Objective) -> Evidence:
+        return objective.evidence()
 
     def _reporting(self, run: Generator[Calls | Iterate, Any, Any]) -> Generator[Calls | Iteration, Any, Any]:
         """Pass on its rounds, and report each new theta of the search that leads."""

@@ -1,6 +1,6 @@
 """What the solver is given, already validated, and what it gives back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -45,6 +45,17 @@ class Grouping:
 
 
 @dataclass(frozen=True)
+class Population:
+    """What is known of all the rows, where a problem holds only a sample of them."""
+
+    rows: int
+    measured: Array  # (q,): the rows that have each output
+    sigma: Array  # (2, q), as `ErrorModel.sigma`
+    digests: tuple[str, str]  # as `error_model.digests` gives them
+    checksums: tuple[int, ...]  # of each shard
+
+
+@dataclass(frozen=True)
 class Problem:
     """n rows, d inputs, q outputs. Without `y` the oracle is a gradient oracle."""
 
@@ -65,6 +76,11 @@ class Problem:
     groupings: tuple[Grouping, ...] = ()
     observable: bool = False  # The last column of `along` is a label's code, and `group` splits no trajectory.
     drops_failed_rows: bool = False  # This is `failed_rows = "drop"`.
+    population: Population | None = None  # With this, the arrays above are a sample.
+
+    @property
+    def rows(self) -> int:
+        return self.population.rows if self.population else len(self.x)
 
     @property
     def has_signals(self) -> bool:
@@ -74,11 +90,15 @@ class Problem:
     def has_groups(self) -> bool:
         return any(each.per for each in self.parameters)
 
-    def with_rows(self, kept: Mask) -> "Problem":
+    @property
+    def by_row(self) -> dict[str, Any]:
         """Every field that has a line for each row must be named here."""
         names = ("x", "y", "sigma", "group", "along", "row_numbers", "censored")
         arrays = {name: array for name in names if (array := getattr(self, name)) is not None}
-        taken: dict[str, Any] = {name: array[kept] for name, array in arrays.items() if len(array) == len(kept)}
+        return {name: array for name, array in arrays.items() if len(array) == len(self.x)}
+
+    def with_rows(self, kept: Mask) -> "Problem":
+        taken = {name: array[kept] for name, array in self.by_row.items()}
         if self.group is not None:
             taken["group"] = np.unique(taken["group"], return_inverse=True)[1]
         taken.setdefault("row_numbers", np.flatnonzero(kept))
@@ -136,6 +156,14 @@ class GroupValues:
 
 
 @dataclass(frozen=True)
+class FittedShards:
+    """The fitted values of a table that is not in memory."""
+
+    sample: Array  # at the rows of the job's problem
+    shards: Callable[[], Iterable[tuple[Problem, Array]]]
+
+
+@dataclass(frozen=True)
 class Solution:
     """The best answer so far. A number that does not exist is NaN."""
 
@@ -157,3 +185,4 @@ class Solution:
     log_likelihood: float | None = None
     per: tuple[GroupValues, ...] = ()  # `theta` then has the typical values
     failed_rows: tuple[int, ...] = ()  # These were dropped, and are counted as in `Problem.row_numbers`.
+    fitted_shards: FittedShards | None = None

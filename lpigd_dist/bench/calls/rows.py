@@ -8,15 +8,19 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from lpigd_dist import system
 from lpigd_dist.bench.calls.baseline import StandIn
 from lpigd_dist.bench.calls.builders import simulator_case
-from lpigd_dist.bench.calls.case import Case, Counter, solve
+from lpigd_dist.bench.calls.case import Case, Counter
 from lpigd_dist.bench.calls.judge import central_differences, first_steps
 from lpigd_dist.bench.calls.tuning_set import RESPONSE_SPANS, response
-from lpigd_dist.calls import Array
+from lpigd_dist.calls import Array, Calls, drive
+from lpigd_dist.failed_rows.solver import RowDroppingSolver
 from lpigd_dist.solver.problem import Method, Parameter, Problem
+from lpigd_dist.streaming.solver import StreamedSolver
+from lpigd_dist.streaming.table import is_streamed
 
 # Numbers in one block of the judge's pass over the rows, so that it needs less memory than the fit.
 BLOCK = 1_000_000
@@ -53,7 +57,12 @@ def _in_fresh_process(build: Callable[[], Case], judge: Callable[[Case, Array], 
 def _measure(build: Callable[[], Case], judge: Callable[[Case, Array], float], width: int) -> Footprint:
     case = build()
     counter, began = Counter(case), time.process_time()
-    found = solve(counter, Method(), width)
+    solver = (StreamedSolver if is_streamed(case.problem, Method()) else RowDroppingSolver)(
+        case.problem, Method(), width
+    )
+    with threadpool_limits(1, user_api="blas"):  # as in a real fit
+        drive(solver.steps(), lambda step: counter.answer(step) if isinstance(step, Calls) else None)
+        found = solver.solution()
     seconds = time.process_time() - began - counter.oracle_seconds
     peak = system.peak_memory() >> 20
     shape = "simulator" if case.is_simulator else "gradient", len(case.problem.x), len(case.start)

@@ -58,6 +58,8 @@ class SimulatorSolution(Solution):
 
 def digests(problem: Problem) -> tuple[str, str]:
     """Of the measurements, and of the conditions under which they were made. The order of the rows plays no part."""
+    if problem.population:
+        return problem.population.digests
     assert problem.y is not None
     measured = problem.y if problem.censored is None else np.r_[problem.y, np.where(problem.censored, 1.0, np.nan)]
     return _digest(measured), _digest(problem.x, problem.along, problem.sigma)

@@ -22,17 +22,26 @@ LEAST_CLUSTERS = 4
 class Influences:
     """It collects the rows' whitened gradients, shard by shard. `targets` (r, k) turns them into parameters."""
 
-    def __init__(self, rows: int, group: Indices | None, targets: Array) -> None:
+    def __init__(self, rows: int, group: Indices | None, targets: Array, span: range | None = None) -> None:
+        """With a `span` it takes only those rows, to be absorbed by one that has all."""
         self._group, self._rows, self._targets, rank = group, rows, targets, len(targets)
-        count = (
+        self._count = count = (
             min(rows, MOST_BLOCKS, max(MOST_NUMBERS // max(rank, 1) ** 2, 256)) if group is None else group.max() + 1
         )
-        self._u, self._w = np.zeros((2, count, targets.shape[1]))
-        self._information = np.zeros((count, rank, rank)) if count * rank**2 <= MOST_NUMBERS else None
+        self._first, last = (span[0] * count // rows, span[-1] * count // rows) if span else (0, count - 1)
+        self._u, self._w = np.zeros((2, last + 1 - self._first, targets.shape[1]))
+        self._information = np.zeros((len(self._u), rank, rank)) if count * rank**2 <= MOST_NUMBERS else None
+
+    def absorb(self, part: "Influences") -> None:
+        blocks = slice(part._first, part._first + len(part._u))
+        self._u[blocks] += part._u
+        self._w[blocks] += part._w
+        if self._information is not None and part._information is not None:
+            self._information[blocks] += part._information
 
     def add(self, rows: Indices, scores: Array, design: Array | None) -> None:
         """`scores` is (k, r). `design` is the (k, q, r) root of each row's information, if that is known."""
-        blocks = rows * len(self._u) // self._rows if self._group is None else self._group[rows]
+        blocks = rows * self._count // self._rows - self._first if self._group is None else self._group[rows]
         summing = scipy.sparse.csc_array(
             (np.ones(len(rows)), blocks, np.arange(len(rows) + 1)), (len(self._u), len(rows))
         )

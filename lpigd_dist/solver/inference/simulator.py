@@ -1,18 +1,19 @@
 """What a simulator's last sums say of its answer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import scipy
 
 from lpigd_dist.calls import Array, Indices
-from lpigd_dist.solver.inference.log_likelihood import likelihood_error, log_likelihood, squared_error
+from lpigd_dist.solver.inference.log_likelihood import constant_terms, likelihood_error, squared_error, tallied_terms
 from lpigd_dist.solver.inference.solution import LEVEL, Evidence, NoiseEvidence
 from lpigd_dist.solver.losses.likelihood import Likelihood, Measured, Sums, Tally
 from lpigd_dist.solver.losses.scale import ScaleRule
 from lpigd_dist.solver.losses.terms import Terms
-from lpigd_dist.solver.optimize.models import Quadratic
+from lpigd_dist.solver.optimize.models import PrincipalAxes, Quadratic
 from lpigd_dist.solver.setting import FitSetting
 from lpigd_dist.solver.surrogate.protocol import SimulatorData, SimulatorWeights
 from lpigd_dist.solver.surrogate.regression import upper_root
@@ -44,6 +45,43 @@ class Summed:
         return np.sqrt(self.sums.tally.weight / np.maximum(self.sums.tally.count, 1)) + 1e-150
 
 
+@dataclass(frozen=True)
+class FinalSums:
+    """What the answer's own values show, summed over some rows."""
+
+    tally: Tally
+    count: int  # There are this many measurements.
+    constant: float  # This part of the log-likelihood does not depend on theta.
+    steps: Array  # (2, q): the differences between neighbouring rows, as measured and as fitted.
+
+    @classmethod
+    def of(cls, likelihood: Likelihood, measured: Measured, eta: Array, tally: Tally) -> "FinalSums":
+        both = (measured.root[1:] > 0) & (measured.root[:-1] > 0)
+        fitted = likelihood.link.loss.unlink(likelihood.link.unbent(eta)[0])
+        steps = np.array([np.sum(np.abs(np.diff(each, axis=0)) * both, axis=0) for each in (measured.y, fitted)])
+        return cls(tally, int(np.count_nonzero(measured.root)), constant_terms(likelihood, measured), steps)
+
+    @classmethod
+    def total(cls, parts: Sequence["FinalSums"]) -> "FinalSums":
+        count, constant = sum(each.count for each in parts), sum(each.constant for each in parts)
+        steps = np.sum([each.steps for each in parts], axis=0)
+        return cls(Tally.total([each.tally for each in parts]), count, constant, steps)
+
+    @property
+    def ordered(self) -> bool:
+        """Noise makes neighbouring measurements differ more than the model does, unless they were sorted by value."""
+        return not (self.steps[0] < self.steps[1] / 2).any()
+
+
+@runtime_checkable
+class OwnLastPass(Protocol):
+    """Weights whose rows are not all in the problem."""
+
+    def evidence(
+        self, setting: FitSetting, summed: Summed, rule: ScaleRule, data: SimulatorData, z: Array, nodes: Array
+    ) -> Evidence: ...
+
+
 def simulator_evidence(
     setting: FitSetting,
     summed: Summed,
@@ -53,8 +91,9 @@ def simulator_evidence(
     z: Array,
     nodes: Array,
 ) -> Evidence:
-    model, tally, likelihood, share = summed.model, summed.sums.tally, summed.likelihood, summed.weights.share
-    move, etas, loss = z - model.z, np.empty(measured.y.shape), 0.0
+    if isinstance(summed.weights, OwnLastPass):
+        return summed.weights.evidence(setting, summed, rule, data, z, nodes)
+    likelihood, move, etas = summed.likelihood, z - summed.model.z, np.empty(measured.y.shape)
 
     def passed() -> Iterator[tuple[Indices, Array, Array, Terms, Tally]]:
         for rows, eta, jacobian in summed.weights.rows(data.values, data.jacobians):
@@ -70,7 +109,7 @@ def simulator_evidence(
     tallies = []
     for rows, eta, jacobian, terms, part in passed():
         tallies.append(part)
-        etas[rows], loss = eta, loss + 2 * terms.loss.sum(axis=0) @ likelihood.scale**2
+        etas[rows] = eta
         if measured.side is not None and not rule.known:
             residual = residuals(rows, eta)
             tied += np.einsum("kq,kqp->qp", terms.curvature * residual, jacobian)
@@ -90,7 +129,7 @@ def simulator_evidence(
                 )
             yield rows, scores, np.sqrt(terms.curvature)[..., None] * jacobian
 
-    root = model.root / np.sqrt(share)
+    root = None
     if shares.any():
         left = np.sqrt(np.count_nonzero((measured.side == 0) & (measured.root > 0), axis=0))[:, None] * shares
         root = np.vstack(
@@ -100,17 +139,41 @@ def simulator_evidence(
                 setting.space.prior_rows,
             ]
         )
-    model, count = (
-        replace(model, root=root, noise_root=model.noise_root / np.sqrt(share)),
-        np.count_nonzero(measured.root),
-    )
+    squared = None  # The paper's grid has no estimate of its error at single rows.
+    if isinstance(summed.weights, CellWeights):
+        squared = squared_error(summed.weights.cells, data.values, summed.importance)
+    sums = FinalSums.of(likelihood, measured, etas, Tally.total(tallies))
+    evidence = summed_evidence(setting, summed, rule, z, nodes, final_axes(setting, summed, z, root), sums, squared)
+    return replace(evidence, rows=rows_of_evidence, fitted=likelihood.link.outputs(etas))
+
+
+def final_axes(
+    setting: FitSetting, summed: Summed, z: Array, root: Array | None = None
+) -> tuple[PrincipalAxes, PrincipalAxes]:
+    """Of the information in all rows, or of this `root`: for the parameters off their bounds, and for all."""
+    model, sampled = summed.model, np.sqrt(summed.weights.share)
+    model = replace(model, root=model.root / sampled if root is None else root, noise_root=model.noise_root / sampled)
+    return model.axes_over(setting.space.free(z)), model.axes
+
+
+def summed_evidence(
+    setting: FitSetting,
+    summed: Summed,
+    rule: ScaleRule,
+    z: Array,
+    nodes: Array,
+    axes: tuple[PrincipalAxes, PrincipalAxes],
+    sums: FinalSums,
+    squared: float | None,
+) -> Evidence:
+    """All that needs no single rows. `squared` is the `squared_error` of the interpolation."""
+    model, tally, count, move, every = summed.model, summed.sums.tally, sums.count, z - summed.model.z, axes[1]
     dispersion = rule.dispersion(tally, float(summed.leverage.sum()), summed.model.decrease(move))
     # A scale that is not inflated has the priors weighed against it already.
     dispersion = 1.0 if setting.space.has_prior.any() and not summed.noiseless and not tally.residuals else dispersion
     note = "The data has no noise, and the parameters are settled to working precision." * summed.noiseless
     if count <= len(z) and not setting.space.has_prior.any() and not rule.known:
         note = "With no more measurements than parameters, nothing tells how good this fit is."
-    every, fitted = model.axes, likelihood.link.outputs(etas)
     drowned = every.unidentified & model.root.any(axis=0) & (model.noise > setting.method.tolerance)
     obstacle = f"the oracle's noise drowns the effect of {', '.join(setting.space.named(drowned))}" * bool(
         drowned.any()
@@ -119,29 +182,19 @@ def simulator_evidence(
     return Evidence(
         z,
         nodes,
-        model.axes_over(setting.space.free(z)),
-        every,
-        rows_of_evidence,
-        dispersion,
-        None,
-        summed.prior_weight,
-        _in_measured_order(measured, likelihood.link.loss.unlink(likelihood.link.unbent(etas)[0])),
-        fitted,
-        float(loss / count),
-        note,
-        obstacle,
-        noise=None if summed.noiseless else _noise(summed, rule, measured, data, Tally.total(tallies), dispersion),
+        *axes,
+        dispersion=dispersion,
+        prior_weight=summed.prior_weight,
+        ordered=sums.ordered,
+        loss=float(2 * sums.tally.loss @ summed.likelihood.scale**2 / count),
+        note=note,
+        obstacle=obstacle,
+        noise=None if summed.noiseless else _noise(summed, rule, sums, squared, dispersion),
     )
 
 
-def _noise(
-    summed: Summed, rule: ScaleRule, measured: Measured, data: SimulatorData, tally: Tally, dispersion: float
-) -> NoiseEvidence:
-    """The paper's grid has no estimate of its error at single rows."""
-    likelihood, error, scale = summed.likelihood, None, summed.likelihood.scale
-    if isinstance(summed.weights, CellWeights):
-        squared = squared_error(summed.weights.cells, data.values, summed.importance)
-        error = likelihood_error(squared, summed.model.distance)
+def _noise(summed: Summed, rule: ScaleRule, sums: FinalSums, squared: float | None, dispersion: float) -> NoiseEvidence:
+    scale, tally = summed.likelihood.scale, sums.tally
     noise, freedom = scale, np.full(len(scale), KNOWN)
     if not rule.known:
         noise, freedom = scale * np.sqrt(dispersion), np.maximum(rule.pooled(tally.count - summed.leverage), 1.0)
@@ -150,19 +203,12 @@ def _noise(
         reach = np.nanquantile(sizes, LEVEL, axis=None if rule.shared else 0)
         noise = scale * np.fmax(reach / scipy.special.ndtri((1 + LEVEL) / 2), 1.0)
     return NoiseEvidence(
-        log_likelihood(likelihood, rule, measured, tally),
-        error,
+        sums.constant + tallied_terms(summed.likelihood, rule, tally),
+        None if squared is None else likelihood_error(squared, summed.model.distance),
         0 if rule.known else 1 if rule.shared else len(scale),
-        int(np.count_nonzero(measured.root)),
+        sums.count,
         scale,
         summed.leverage,
         noise,
         freedom,
     )
-
-
-def _in_measured_order(measured: Measured, fitted: Array) -> bool:
-    """Noise makes neighbouring measurements differ more than the model does, unless they were sorted by value."""
-    both = (measured.root[1:] > 0) & (measured.root[:-1] > 0)
-    rough, modelled = (np.sum(np.abs(np.diff(each, axis=0)) * both, axis=0) for each in (measured.y, fitted))
-    return not (rough < modelled / 2).any()

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy
 
-from lpigd_dist.calls import Array, Indices
+from lpigd_dist.calls import Array, Indices, Mask
 from lpigd_dist.solver.inference.error_model import ErrorModel, SimulatorSolution, digests
 from lpigd_dist.solver.inference.robust import Influences, robust_covariance
 from lpigd_dist.solver.optimize.models import PrincipalAxes
-from lpigd_dist.solver.problem import MOST_COVARIED, Solution
+from lpigd_dist.solver.problem import MOST_COVARIED, Problem, Solution
 from lpigd_dist.solver.setting import FitSetting
 from lpigd_dist.solver.tuning import TUNING
 
@@ -59,6 +59,8 @@ class Evidence:
     obstacle: str = ""  # This says why the answer is no minimum.
     warnings: tuple[str, ...] = ()
     noise: NoiseEvidence | None = None  # A gradient oracle has none, nor has data without noise.
+    influences: Influences | None = None  # These are collected from `rows` if they are not given.
+    misses: Array | None = None  # These are the `squared_misses`, which otherwise come from `fitted`.
 
 
 def conclude(setting: FitSetting, evidence: Evidence) -> Solution:
@@ -81,16 +83,12 @@ def conclude(setting: FitSetting, evidence: Evidence) -> Solution:
         evidence.fitted,
         evidence.warnings,
     )
-    if evidence.fitted is not None and problem.y is not None:
-        misses = np.ma.masked_invalid(
-            np.where(problem.censored, np.nan, evidence.fitted) - problem.y
-            if problem.censored is not None
-            else evidence.fitted - problem.y
-        )
-        solution = replace(
-            solution,
-            rmse=dict(zip(problem.outputs, np.sqrt((misses**2).mean(axis=0).filled(np.nan)).tolist(), strict=True)),
-        )
+    misses = evidence.misses
+    if misses is None and evidence.fitted is not None and problem.y is not None:
+        misses = squared_misses(problem, evidence.fitted)
+    if misses is not None:
+        rmse = np.sqrt(misses[0] / np.where(misses[1] > 0, misses[1], np.nan))
+        solution = replace(solution, rmse=dict(zip(problem.outputs, rmse.tolist(), strict=True)))
     if evidence.free and evidence.every:
         known, stretch = space.free(z) & ~evidence.every.unidentified, space.stretch(z)
         spread = _plain_root(evidence, evidence.free) * np.where(known, stretch, np.nan)[:, None]
@@ -121,6 +119,14 @@ def conclude(setting: FitSetting, evidence: Evidence) -> Solution:
     )
 
 
+def squared_misses(problem: Problem, fitted: Array) -> Array:
+    """(2, q): their sums and counts, without the censored measurements."""
+    assert problem.y is not None
+    misses = fitted - problem.y
+    known = np.isfinite(misses) if problem.censored is None else np.isfinite(misses) & (problem.censored == 0)
+    return np.array([np.sum(misses**2, axis=0, where=known), np.count_nonzero(known, axis=0)])
+
+
 def _with_likelihood(
     setting: FitSetting, solution: SimulatorSolution, evidence: Evidence, robust: RobustErrors
 ) -> SimulatorSolution:
@@ -143,6 +149,7 @@ def _with_likelihood(
     sigma = np.ones((1, len(noise.scale))) if problem.sigma is None else problem.sigma
     if len(sigma) > 1 and problem.y is not None:
         sigma = np.where(np.isnan(problem.y), np.nan, sigma)
+    sigma_sizes = np.array([np.nanstd(sigma, axis=0), np.sqrt(np.nanmean(sigma**2, axis=0))])
     columns = [*problem.x.T, *(() if problem.along is None else problem.along.T)]
     moving = [problem.parameters[index] for index in space.moving]
     model = ErrorModel(
@@ -155,7 +162,7 @@ def _with_likelihood(
         noise.leverage,
         noise.noise,
         noise.freedom,
-        np.array([np.nanstd(sigma, axis=0), np.sqrt(np.nanmean(sigma**2, axis=0))]),
+        problem.population.sigma if problem.population else sigma_sizes,
         np.array([[each.min() for each in columns], [each.max() for each in columns]]),
         space.named(space.log),
         np.array([[each.min for each in moving], [each.max for each in moving]]),
@@ -178,12 +185,15 @@ def _plain_root(evidence: Evidence, axes: PrincipalAxes) -> Array:
     return axes.whiten @ (evidence.scatter @ axes.whiten).T
 
 
+def influence_targets(is_free: Mask, free: PrincipalAxes, every: PrincipalAxes) -> Array:
+    """What turns a whitened gradient into the parameters, and then into them with those at their bounds held."""
+    held = [] if is_free.all() else [every.root @ free.whiten @ free.whiten.T]
+    return np.hstack([every.whiten.T, *held])
+
+
 def _robust(setting: FitSetting, evidence: Evidence, free: PrincipalAxes, every: PrincipalAxes) -> RobustErrors:
-    p, both = len(evidence.z), [every] if setting.space.free(evidence.z).all() else [every, free]
-    targets = np.hstack(
-        [every.root @ axes.whiten @ axes.whiten.T if axes is not every else every.whiten.T for axes in both]
-    )
-    influences = Influences(len(setting.problem.x), setting.problem.group, targets)
+    p, targets = len(evidence.z), influence_targets(setting.space.free(evidence.z), free, every)
+    influences = evidence.influences or Influences(len(setting.problem.x), setting.problem.group, targets)
     for rows, gradients, design in evidence.rows():
         influences.add(rows, gradients @ every.whiten, None if design is None else design @ every.whiten)
     variance, freedom = influences.variances(evidence.dispersion, evidence.ordered)

@@ -77,12 +77,17 @@ class Sums:
         return cls(slope.ravel() @ flat, upper_root(np.sqrt(weight).reshape(-1, 1) * flat), tally)
 
     @classmethod
-    def total(cls, parts: Sequence["Sums"]) -> "Sums":
-        tally = Tally.total([part.tally for part in parts])
+    def joined(cls, parts: Sequence["Sums"]) -> "Sums":
+        """Of some of the rows."""
         root = parts[0].root if len(parts) == 1 else upper_root(np.vstack([part.root for part in parts]))
-        # Huber's weights are safe row by row, but overstate the curvature of the sum.
-        flatter = np.clip(tally.curvature.sum() / (tally.weight.sum() + 1e-300), TUNING.least_curvature, 1.0)
-        return cls(np.sum([part.gradient for part in parts], axis=0), root * np.sqrt(flatter), tally)
+        return cls(np.sum([part.gradient for part in parts], axis=0), root, Tally.total([part.tally for part in parts]))
+
+    @classmethod
+    def total(cls, parts: Sequence["Sums"]) -> "Sums":
+        """Of all the rows. Huber's weights are safe row by row, but overstate the curvature of the sum."""
+        sums = cls.joined(parts)
+        flatter = np.clip(sums.tally.curvature.sum() / (sums.tally.weight.sum() + 1e-300), TUNING.least_curvature, 1.0)
+        return cls(sums.gradient, sums.root * np.sqrt(flatter), sums.tally)
 
 
 @dataclass(frozen=True)

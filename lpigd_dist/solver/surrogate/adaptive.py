@@ -29,10 +29,12 @@ ONE = np.ones((1, 1))
 class AdaptiveSurrogate:
     """What both kinds of oracle share: an interpolant of the values."""
 
+    _interpolant = Interpolant
+
     def __init__(self, setting: FitSetting, least: int) -> None:
         self.sites, self._setting = setting.sites, setting
         self._first, self._rng = _first_nodes(setting, least), np.random.default_rng(setting.method.seed)
-        self._values = Interpolant(self.sites, self._first, setting.eagerness, self._rng)
+        self._values = self._interpolant(self.sites, self._first, setting.eagerness, self._rng)
         self._interpolants, self._validation_points = [self._values], EMPTY
         self._indicators: list[Indicator] = []
         self._scan, self._influential = Scan(self.sites), EMPTY
@@ -67,9 +69,14 @@ class AdaptiveSurrogate:
         margin = TUNING.sharp_margin if self._values.sharp else TUNING.margin
         return [each.scaled(margin * ratio) for each, ratio in zip(indicators, ratios, strict=True)]
 
+    def _cell_sizes(self) -> list[int]:
+        """The sites at which each cell of the values is used."""
+        return [len(cell.region) for cell in self._values.piecewise.cells]
+
     def _value_variance(self, indicators: list[Indicator], aligned: float) -> float:
         """Errors at single rows add up, as far as they are never trusted to cancel."""
-        shares = (TUNING.uncancelled**2 * len(each.cell.region) / len(each.cell.nodes) for each in indicators)
+        sizes = zip(self._cell_sizes(), indicators, strict=True)
+        shares = (TUNING.uncancelled**2 * size / len(each.cell.nodes) for size, each in sizes)
         self._indicators = [
             each.exposed(max(share, aligned, 1.0)) for each, share in zip(indicators, shares, strict=True)
         ]
@@ -124,7 +131,7 @@ class AdaptiveSimulator(AdaptiveSurrogate):
         sites = setting.sites
         numbers = measured.y.shape[1] * int(sites.line_start[-1]) // len(sites) * int(sites.family.max() + 1)
         super().__init__(setting, -(-(len(setting.space) + 2) // numbers))  # The nodes give more numbers than p.
-        self._jacobians = Interpolant(sites, self._first, setting.eagerness, self._rng)
+        self._jacobians = self._interpolant(sites, self._first, setting.eagerness, self._rng)
         self._interpolants.append(self._jacobians)
         self._measured, self._residuals = measured.take(sites.rows), np.zeros((0, 1))
         self._jacobian_indicators: list[Indicator] = []
@@ -198,7 +205,7 @@ class AdaptiveSimulator(AdaptiveSurrogate):
         values, rough, before = self._values, any(each.rough for each in self._interpolants), self._values.wanted
         if not values.validated:
             values.add_validation_nodes(TUNING.validation_nodes)
-            values.include(self._scan.suspects(self._residuals, values.wanted, 2 * TUNING.validation_nodes))
+            values.include(self._suspects(2 * TUNING.validation_nodes))
         around = (
             EMPTY if self._jacobians.validated else self._scan.neighbours(self._influential, TUNING.sharp_corners // 2)
         )
@@ -208,6 +215,9 @@ class AdaptiveSimulator(AdaptiveSurrogate):
             tested = np.concatenate([self._tested, values.wanted if rough else new, rim])
             self._tested = np.setdiff1d(tested, self._jacobians.wanted)
         return self._pending or bool(len(self._validation_points) or len(self._tested))
+
+    def _suspects(self, count: int) -> Indices:
+        return self._scan.suspects(self._residuals, self._values.wanted, count)
 
     def _checked(self, data: SimulatorData) -> tuple[Array, Array]:
         """By what factors the validation points raise each cell's error, in the values and in the Jacobians."""

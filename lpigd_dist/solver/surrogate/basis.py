@@ -4,13 +4,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from numpy.polynomial import chebyshev
 
 from lpigd_dist.calls import Array, Indices
 
 MAX_DEGREE = 48  # along one axis; a function that needs more is better served by a split
 FEW_LEVELS = 12  # an input with no more distinct values is discrete: never rotated, and of limited degree
 FEW_POINTS = 100  # For fewer, cos(k arccos u) is quicker than the recurrence.
+MANY_POINTS = 10_000  # For more, coordinates are laid out axis by axis, as NumPy is slow on short rows.
+SHORTEST_RUN = 3  # Terms that come in shorter runs, on average, are quicker to gather.
 FLAT = 1e-10  # a rotated axis this much thinner than the widest is rounding error between collinear inputs
 
 
@@ -28,7 +29,10 @@ class Frame:
 
     def __call__(self, x: Array) -> Array:
         """(k, d) inputs to (k, e) coordinates."""
-        return (_logged(x, self.logged) - self.centre) @ self.axes - self.shift
+        centred = _logged(x, self.logged) - self.centre
+        if len(x) > MANY_POINTS:
+            return (self.axes.T @ centred.T - self.shift[:, None]).T
+        return centred @ self.axes - self.shift
 
     def around(self, x: Array) -> "Frame":
         """The same directions, stretched so that x fills [-1, 1]."""
@@ -108,6 +112,9 @@ class Factored:
         partial = (self.tail[:, None, :] * np.ascontiguousarray(values.T)).reshape(-1, len(self))
         return (partial @ self.head.T).reshape(len(self.tail), -1, len(self.head))[self.tail_of, :, self.head_of]
 
+    def take(self, points: Indices) -> "Factored":
+        return replace(self, head=self.head.take(points, axis=1), tail=self.tail.take(points, axis=1))
+
     def _pays(self, columns: int) -> bool:
         return columns * len(self.tail) < 2 * len(self.head_of)
 
@@ -128,10 +135,34 @@ class Basis:
         return self.on_cube(self.frame(x))
 
     def factored(self, x: Array) -> Factored:
-        u, (axis, head, head_of) = self.frame(x), self._without_longest_axis
+        return self.factored_on_cube(self.frame(x))
+
+    def factored_on_cube(self, u: Array) -> Factored:
+        axis, head, head_of = self._without_longest_axis
         tail_of = self.powers[:, axis]
-        tail = np.asarray(chebyshev.chebvander(u[:, axis], tail_of.max()), float)
-        return Factored(head.on_cube(u), tail.T, head_of, tail_of)
+        return Factored(head._by_runs(u), _chebyshev(u[:, axis], tail_of.max()), head_of, tail_of)
+
+    def _by_runs(self, u: Array) -> Array:
+        """As `on_cube`. Where sorted terms differ only in one degree, a run of them is one product of two slices."""
+        if self._runs is None:
+            return self.on_cube(u)
+        axis, others, runs = self._runs
+        along, terms = _chebyshev(u[:, axis], self.powers[:, axis].max()), np.empty((len(self), len(u)))
+        for (start, stop, degree), other in zip(runs, others._by_runs(u), strict=True):
+            np.multiply(along[degree : degree + stop - start], other, out=terms[start:stop])
+        return terms
+
+    @cached_property
+    def _runs(self) -> tuple[int, "Basis", list[tuple[int, int, int]]] | None:
+        """The last axis, each run's factor from the other axes, and its start, stop and first degree."""
+        if not len(used := np.flatnonzero(self.powers.any(axis=0))):
+            return None
+        step = np.arange(self.powers.shape[1]) == used[-1]
+        starts = np.r_[0, 1 + np.flatnonzero((np.diff(self.powers, axis=0) != step).any(axis=1))]
+        if len(starts) > len(self) / SHORTEST_RUN:
+            return None
+        runs = zip(starts, [*starts[1:], len(self)], self.powers[starts, used[-1]], strict=True)
+        return int(used[-1]), Basis(self.frame, self.powers[starts] * ~step), list(runs)
 
     @cached_property
     def _without_longest_axis(self) -> tuple[int, "Basis", Indices]:
@@ -141,15 +172,13 @@ class Basis:
 
     def on_cube(self, u: Array) -> Array:
         degrees, first, *others = self._factors
+        if not degrees.any():
+            return np.ones((len(self), len(u)))
         if len(u) < FEW_POINTS and np.abs(u).max(initial=0.0) < 1 + 1e-12:
             axes, orders = np.nonzero(np.arange(degrees.max()) < degrees[:, None])
             parts = [np.cos((orders[:, None] + 1) * np.arccos(u.clip(-1, 1)).T[axes])]
         else:
-            parts = [
-                chebyshev.chebvander(column, degree).T[1:]
-                for column, degree in zip(u.T, degrees, strict=True)
-                if degree
-            ]
+            parts = [_chebyshev(column, degree)[1:] for column, degree in zip(u.T, degrees, strict=True) if degree]
         table = np.concatenate([np.ones((1, len(u))), *parts])
         terms = table[first]
         for factor in others:
@@ -165,10 +194,20 @@ class Basis:
         return degrees, *np.sort(lines, axis=1)[:, -most:].T
 
 
+def _chebyshev(u: Array, degree: int) -> Array:
+    """(degree + 1, k). NumPy's `chebvander` gives the same, but takes twice as long for its copies."""
+    table, twice = np.empty((degree + 1, len(u))), 2 * u
+    table[0], table[1:2] = 1.0, u
+    for before, last, new in zip(table, table[1:], table[2:], strict=False):
+        np.multiply(last, twice, new)
+        new -= before
+    return table
+
+
 def _logged(x: Array, columns: Indices) -> Array:
     if not len(columns):
         return x
-    t = x.copy()
+    t = x.copy("K")
     t[:, columns] = np.log(x[:, columns])
     return t
 

@@ -35,6 +35,17 @@ class Moments:
     first: list[Array | float]  # for each cell (terms, lines of a site × q × b): the sensitivity times each term
     second: list[Array | float]  # for each cell, then for the exact sites, (q, b, b): the sensitivity squared
 
+    @classmethod
+    def empty(cls, cells: int) -> "Moments":
+        return cls([0.0] * cells, [0.0] * (cells + 1))
+
+    def add(self, cell: int, terms: Factored | None, sensitivity: Array, size: Array) -> None:
+        """Add some lines of one cell, or without `terms`, of the exact sites."""
+        if terms is not None:
+            self.first[cell] += terms.sums(sensitivity.reshape(len(terms), -1))
+        by_output = size.transpose(1, 0, 2)
+        self.second[cell] += by_output.transpose(0, 2, 1) @ by_output
+
 
 @dataclass(frozen=True)
 class Piecewise:
@@ -71,7 +82,7 @@ class Piecewise:
             yield sites.rows[span], shard.interpolate(coefficients, table)[sites.row_line[span] - shard.first_line]
 
     def no_moments(self) -> Moments:
-        return Moments([0.0] * len(self.cells), [0.0] * (len(self.cells) + 1))
+        return Moments.empty(len(self.cells))
 
     def shard(self, start: int, stop: int) -> "CellShard":
         sites, parts = self.sites, []
@@ -108,8 +119,5 @@ class CellShard:
     def accumulate(self, moments: Moments, sensitivity: Array, size: Array | None = None) -> None:
         """Add this shard's (lines, q, b) sensitivity. `size` stands in for it in the second moments."""
         size = sensitivity if size is None else size
-        for index, lines, terms in self.parts:
-            moments.first[index] += terms.sums(sensitivity[lines].reshape(len(terms), -1))
-        for index, lines in [*(part[:2] for part in self.parts), (-1, self.exact_lines)]:
-            by_output = size[lines].transpose(1, 0, 2)
-            moments.second[index] += by_output.transpose(0, 2, 1) @ by_output
+        for index, lines, terms in [*self.parts, (-1, self.exact_lines, None)]:
+            moments.add(index, terms, sensitivity[lines], size[lines])

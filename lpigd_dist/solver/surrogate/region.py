@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 
 import numpy as np
@@ -176,6 +176,8 @@ class Region:
             best = max(best, (gain, axis, position))
             if best[0] < -TUNING.hopeless_cut * np.sqrt(len(x)):
                 break
+        if np.isfinite(best[0]):
+            self.sites.cuts.append(partial(_is_below, frame, *best[1:]))
         return best
 
     def odd_level(self, whole: Regression, x: Array, values: Array, noise: float) -> tuple[int, float] | None:
@@ -203,7 +205,10 @@ class Region:
         gains = best + TUNING.upset_change < whole.misfit and best + TUNING.upset_change < misfit(
             np.arange(len(x)) == worst
         )
-        return (column, x[worst, column]) if gains else None
+        if not gains:
+            return None
+        self.sites.cuts.append(partial(_is_at, column, x[worst, column]))
+        return column, x[worst, column]
 
     @cached_property
     def _discrete(self) -> Indices:
@@ -223,6 +228,14 @@ class Region:
             gaps = gaps[(gaps >= least) & (gaps <= len(u) - least)]
             for gap in dict.fromkeys(gaps[np.abs(gaps - share * len(u)).argmin()] for share in shares if len(gaps)):
                 yield int(axis), float(ordered[gap - 1 : gap + 1].mean())
+
+
+def _is_below(frame: Frame, axis: int, position: float, x: Array) -> Mask:
+    return frame(x)[:, axis] < position
+
+
+def _is_at(column: int, level: float, x: Array) -> Mask:
+    return x[:, column] == level
 
 
 def _price_of_a_constant(values: Array) -> float:

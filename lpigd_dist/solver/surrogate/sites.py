@@ -4,11 +4,12 @@ A site's reply has one line, or one for each step of a trajectory, and every row
 Sites come in a seeded random order, so the first few are a fair sample of all.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from lpigd_dist.calls import Array, Indices
+from lpigd_dist.calls import Array, Indices, Mask
 
 EMPTY = np.zeros(0, np.intp)  # no sites
 MIXER = np.uint64(0x9E3779B97F4A7C15)  # odd, with well-spread bits: 2^64 over the golden ratio
@@ -23,6 +24,8 @@ class Sites:
     rows: Indices  # (n,), sorted by line
     row_line: Indices  # (n,), the line of each of `rows`
     along: tuple[Array, ...] | None = None  # the steps of each family's trajectories
+    # Every cut that a region has proposed, as a test of coordinates. They lead rows that are no sites to their cells.
+    cuts: list[Callable[[Array], Mask]] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.x)
@@ -54,7 +57,7 @@ def spans(starts: Indices, lengths: Indices) -> Indices:
 def merge_rows(x: Array, categorical: tuple[int, ...], seed: int) -> Sites:
     rows, row_site = _shuffled_groups(x, seed)
     distinct = x.take(rows[np.flatnonzero(np.diff(row_site, prepend=-1))], axis=0)
-    family = _codes(distinct[:, list(categorical)])
+    family = family_codes(distinct[:, list(categorical)])
     return Sites(distinct, _others(x, categorical), family, np.arange(len(distinct) + 1), rows, row_site)
 
 
@@ -85,7 +88,7 @@ def merge_trajectories(x: Array, categorical: tuple[int, ...], along: Array, gro
 def on_common_steps(x: Array, categorical: tuple[int, ...], along: Array, seed: int) -> Sites:
     """Sites for trajectories without signals, each run over every step that any row has."""
     merged = merge_rows(x, categorical, seed)
-    slot = _codes(np.column_stack([np.unique(column, return_inverse=True)[1] for column in along.T]))
+    slot = family_codes(np.column_stack([np.unique(column, return_inverse=True)[1] for column in along.T]))
     steps = along[np.unique(slot, return_index=True)[1]]
     row_line = merged.row_line * len(steps) + slot[merged.rows]
     order = np.argsort(row_line, kind="stable")
@@ -100,22 +103,28 @@ def on_common_steps(x: Array, categorical: tuple[int, ...], along: Array, seed: 
     )
 
 
-def _shuffled_groups(x: Array, seed: int) -> tuple[Indices, Indices]:
-    """The rows with equal ones side by side, and each one's group. Sorting one hash beats sorting d columns."""
+def hashed(x: Array, seed: int) -> np.ndarray:
+    """(k,): 64 seeded bits for each row, which are the same for equal rows."""
     code = np.full(len(x), np.random.default_rng(seed).integers(2**63), np.uint64)
     for column in x.T:
         code ^= (column + 0.0).view(np.uint64)  # adding zero turns -0.0 into 0.0
         for _ in range(2):
             code ^= code >> np.uint64(32)
             code *= MIXER
-    rows = np.argsort(code, kind="stable")
+    return code
+
+
+def _shuffled_groups(x: Array, seed: int) -> tuple[Indices, Indices]:
+    """The rows with equal ones side by side, and each one's group. Sorting one hash beats sorting d columns."""
+    rows = np.argsort(hashed(x, seed), kind="stable")
     differs = np.zeros(len(x), bool)
     for column in x.T:
         differs[1:] |= np.diff(column[rows]) != 0
     return rows, np.cumsum(differs)
 
 
-def _codes(columns: Array) -> Indices:
+def family_codes(columns: Array) -> Indices:
+    """A number from 0 for each combination of whole numbers that the rows have."""
     codes = np.zeros(len(columns), np.intp)
     for column in columns.T.astype(np.intp):
         codes = np.unique(codes * (column.max() + 1) + column, return_inverse=True)[1]

@@ -69,9 +69,9 @@ class SimulatorCellWeights(CellWeights):
             parts.append(Sums.of(jacobian, slope, weight, tally))
             if self.parameters and move is None and not (self.exact and not self.jacobian_cells.cells):
                 shard.accumulate(of_values, weight[:, :, None] * jacobian[:, :, : self.parameters])
-                jacobian_shard.accumulate(of_jacobians, slope[:, :, None], np.sqrt((slope**2 + weight) / 2)[:, :, None])
+                jacobian_shard.accumulate(of_jacobians, *jacobian_sensitivity(slope, weight))
                 standardised = slope / np.sqrt(_by_line(terms.information, line, shard.size) + 1e-300)
-                residuals.append(_by_site(standardised, self.cells.sites.line_start[start:stop] - shard.first_line))
+                residuals.append(by_site(standardised, self.cells.sites.line_start[start:stop] - shard.first_line))
         found = Sensitivities(of_values, of_jacobians, np.vstack(residuals or [np.zeros((0, 1))]))
         return replace(Sums.total(parts), detail=found)
 
@@ -124,6 +124,11 @@ class GradientCellWeights(CellWeights):
         )
 
 
+def jacobian_sensitivity(slope: Array, weight: Array) -> tuple[Array, Array]:
+    """And its size, which is halfway between what the slopes are and what they should be."""
+    return slope[:, :, None], np.sqrt((slope**2 + weight) / 2)[:, :, None]
+
+
 def scaled_noise(data: SimulatorData, sites: Sites, factor: float = 1.0) -> NoiseAt:
     return lambda ids: factor * float(np.linalg.norm(data.scaled(data.noise(sites.lines(ids))))) / np.sqrt(len(ids))
 
@@ -135,7 +140,7 @@ def _by_line(by_row: Array, line: Indices, size: int) -> Array:
     return sums
 
 
-def _by_site(by_line: Array, starts: Indices) -> Array:
+def by_site(by_line: Array, starts: Indices) -> Array:
     """Sums over each site's lines and over neighbouring outputs, which keep a variance of 1."""
     columns = np.arange(0, by_line.shape[1], -(-by_line.shape[1] // SCANNED_OUTPUTS))
     if len(starts) * len(columns) == by_line.size:
