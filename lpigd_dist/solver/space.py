@@ -24,11 +24,11 @@ class Space:
         self.start = self.snapped(self._given)
         priors = [parameter.prior for parameter in moving]
         self.has_prior = np.array([prior is not None for prior in priors], bool)
-        self._prior_sd = np.array([prior.sd if prior else np.inf for prior in priors])
+        self.prior_sd = np.array([prior.sd if prior else np.inf for prior in priors])
         self._correlated, self._decorrelate = np.zeros(len(priors), bool), np.zeros((0, 0))
         if prior_covariance is not None:
             self._correlated = np.diag(prior_covariance)[self.moving] > 0
-            chosen, sd = self.moving[self._correlated], self._prior_sd[self._correlated]
+            chosen, sd = self.moving[self._correlated], self.prior_sd[self._correlated]
             correlation = prior_covariance[np.ix_(chosen, chosen)] / np.outer(sd, sd)
             self._decorrelate = np.linalg.inv(np.linalg.cholesky(correlation))
         self.prior_mean = self._searched(np.array([prior.mean if prior else 1.0 for prior in priors]))
@@ -62,13 +62,13 @@ class Space:
         """(priors, p): the priors as measurements. Their loss is |prior_rows (z - prior_mean)|² / 2."""
         rows = np.eye(len(self))
         rows[np.ix_(self._correlated, self._correlated)] = self._decorrelate
-        return (rows / self._prior_sd)[self.has_prior]
+        return (rows / self.prior_sd)[self.has_prior]
 
     def prior_gradient(self, z: Array) -> Array:
         """It forms no p × p matrix, since a gradient oracle may have very many parameters."""
-        pull = (z - self.prior_mean) / self._prior_sd
+        pull = (z - self.prior_mean) / self.prior_sd
         pull[self._correlated] = self._decorrelate.T @ (self._decorrelate @ pull[self._correlated])
-        return pull / self._prior_sd
+        return pull / self.prior_sd
 
     def free(self, z: Array) -> Mask:
         return (z > self.low) & (z < self.high)
@@ -124,7 +124,12 @@ class ParameterSizes:
 
     @classmethod
     def of(cls, space: Space, z: Array) -> "ParameterSizes":
-        return cls(space, np.where(space.log | (z == 0), 1.0, np.abs(z)), np.zeros(len(z)))
+        """A prior tells the size better than the value does, if that is 0 or far short of the prior's mean."""
+        own = np.where(space.log | (z == 0), 1.0, np.abs(z))
+        told = np.where(
+            z == 0, space.prior_sd, np.clip(np.abs(space.prior_mean - z), own, np.maximum(space.prior_sd, own))
+        )
+        return cls(space, np.where(space.has_prior & ~space.log, told, own), np.zeros(len(z)))
 
     def at(self, z: Array) -> Array:
         return np.minimum(

@@ -16,6 +16,7 @@ class Tuning:
     interpolation_share: float = 0.85  # Interpolation may take this share of that, since nodes cost the most.
     aim: float = 0.7  # A refinement aims this far below what is needed, so as to need no further round.
     worth_a_step: float = 0.5  # An error matters once it is this share of the step, or of a larger error.
+    stale_margin: float = 0.8  # This times the root of a Jacobian's cost is the error that a step may ignore.
     far_jacobian_error: float = 0.4  # A step can bear this relative error of the Jacobian.
     near_jacobian_error: float = 0.12  # The standard errors can bear this one.
     near: float = 10.0  # Within this distance the quadratic model holds, and so does a validation.
@@ -63,10 +64,11 @@ class Tuning:
     dear_point: float = 20.0  # A point must be this much better than a fresh probe to be called at new nodes.
     stencil_points: int = 3  # More points for each parameter cost time and tell nothing new.
     jacobian_accuracy: float = 0.05  # Standard errors need the Jacobian to this share.
-    noise_surprise: float = 1e3  # Roughness that grows by this factor at once is more likely noise.
-    noise_nodes: int = 6  # Noise differs between nodes, and this many show its size.
+    noise_surprise: float = 500.0  # Roughness that grows by this factor at once is more likely noise.
+    noise_gain: float = 4.0  # Interpolation multiplies the noise of the nodes' differences by about this.
+    harmless_noise: float = 0.2  # Noise of this share of the tolerance only lengthens the probes.
     wild_rise: float = 30.0  # A point where the loss is this many times as high tells nothing about derivatives here.
-    drowned: float = 2.0  # A direction whose effect is within this many times its noise has none that can be measured.
+    noise_margin: float = 2.0  # The true noise may exceed the measured one by this factor.
     hessian_accuracy: float = 0.002  # Times √n, this interpolation error gives a Hessian to about 2%.
     stepped_response: float = 6.0  # A gradient that steps is differenced over this distance, for enough rows to cross.
 
@@ -118,7 +120,6 @@ class Tuning:
     nearly_all: float = 0.6  # A cell that needs this share of its sites takes them all, and is then exact.
     deferred_gain: float = 8.0  # No node is taken that gains this much less than one that has to wait a round.
     margin: float = 1.6  # An error model that was fitted to a few points understates the error.
-    sharp_margin: float = 2.5  # It does so more beside a kink.
     uncancelled: float = 0.1  # Errors in the values are never trusted to cancel in the sum to below this share.
     uncancelled_jacobian: float = 0.5  # The same for errors in the Jacobian.
     aligned_errors: float = 0.3  # Errors that share their cause are taken to have this correlation.
@@ -132,7 +133,6 @@ class Tuning:
     sharp_miss: float = 100.0  # Only a kink or a jump explains a miss of this many.
     material_miss: float = 0.3  # A miss below this times the tolerance, against a typical residual, is harmless.
     loosest_validation: float = 0.2  # A looser tolerance is validated as this one.
-    beyond_noise: float = 6.0  # A change within this many times the noise is none.
 
     # The paper's grid: grid/.
     grid_validation_rows: int = 24  # So many random rows give the size of the misses to about 15%.
@@ -140,6 +140,26 @@ class Tuning:
     grid_caution: float = 4.5  # A few rows may shrink the estimate by this factor, and further only with this margin.
     grid_degree_gain: float = 2.0  # Two more degrees are added if the last two cut the misses by this factor.
     grid_most_degree: int = 7  # Higher degrees swing at the faces of the cube.
+
+    @property
+    def noise_nodes(self) -> int:
+        """Noise differs between nodes, so it is measured at as many as a fit begins with."""
+        return self.first_nodes
+
+    @property
+    def beyond_noise(self) -> float:
+        """A change within this many times the measured noise may be none."""
+        return self.surprising * self.noise_margin
+
+    @property
+    def sharp_margin(self) -> float:
+        """Beside a kink the margin counts twice."""
+        return self.margin**2
+
+    @property
+    def longest_step(self) -> float:
+        """The trust region grows only twice beyond a parameter's size, as a longer step may land on flat ground."""
+        return self.radius_change**2
 
 
 TUNING = Tuning()

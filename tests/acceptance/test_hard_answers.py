@@ -157,6 +157,51 @@ def test_a_line_whose_height_and_width_both_start_at_zero_is_found():
     assert result.theta[[1, 3]] == pytest.approx([0.5, 9], rel=0.05)
 
 
+def test_a_prior_leads_a_rate_out_of_a_start_at_which_rounding_hides_it():
+    rng, x = inputs(100)
+
+    def model(x, theta):
+        return 10 + 3 * np.expm1(-theta[0] * 1e-6 * x[:, 0])
+
+    y = model(x, [8e5]) + rng.normal(0, 0.02, len(x))
+    rate = {"start": 1.0, "prior": {"mean": 1e6, "sd": 5e5}}
+    result = lpigd.fit(lambda x, theta: model(x, theta).round(5), x, y, {"rate": rate}, **INLINE)
+    assert (result.status, result.unidentified) == ("converged", [])
+    assert on_all_rows(lambda u: model(x, u * 1e6) - y, [0.8]).distance(result.theta / 1e6) < PROMISE
+
+
+def test_priors_do_not_hide_that_no_parameter_changes_the_outputs():
+    rng, x = inputs(50)
+    parameters = {name: {"start": 1.0, "prior": {"mean": 2.0, "sd": 1.0}} for name in "ab"}
+    result = lpigd.fit(lambda x, theta: 0 * x[:, 0], x, 5 + rng.normal(size=len(x)), parameters, **INLINE)
+    assert (result.status, "no parameter changes the outputs" in result.message) == ("stalled", True)
+
+
+def test_a_threshold_that_starts_above_all_the_data_is_found():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 1, (40, 1))
+
+    def model(x, theta):
+        return np.minimum(theta[0] * x[:, 0], theta[1])
+
+    y = model(x, [100, 88]) + rng.normal(0, 0.2, len(x))
+    result = lpigd.fit(model, x, y, [80.0, 120.0], **INLINE)
+    assert_agrees(result, on_all_rows(lambda theta: model(x, theta) - y, [100, 88]))
+
+
+def test_huber_follows_a_long_valley_that_it_could_take_for_a_kink():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.uniform(300, 600, 36), rng.uniform(0.05, 5, 36)])
+
+    def model(x, theta):
+        return theta[0] * np.exp(-theta[1] / x[:, 0]) * x[:, 1] ** theta[2]
+
+    y = model(x, [2e6, 7000, 0.8]) + rng.normal(0, 0.02, len(x))
+    result = lpigd.fit(model, x, y, [1.0, 1.0, 1.0], loss="huber", **INLINE)
+    assert result.status == "converged"
+    assert result.theta == pytest.approx([2e6, 7000, 0.8], rel=0.2)
+
+
 def test_rounded_outputs_are_in_the_error_estimate():
     x, y = measurements(300, noise=0.002)
     result = lpigd.fit(lambda x, theta: decay(x, theta).round(2), x, y, PARAMETERS, **INLINE)

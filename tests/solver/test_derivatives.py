@@ -57,8 +57,14 @@ def test_curvature_and_kinks_are_not_taken_for_noise(smooth):
     assert line_noise(smooth(STATIONS)[:, None])[1] < 1e-4  # The values change by about 1.
 
 
+def test_a_staircase_counts_with_its_steps_and_not_with_its_slope():
+    offsets, step = np.random.default_rng(0).uniform(size=2000), 0.001
+    values = step * np.floor(0.02 * np.r_[0, STATIONS][:, None] / step + offsets)
+    assert np.sqrt(np.mean(line_noise(values[1:] - values[0])[1] ** 2)) < step
+
+
 def test_noise_is_measured_at_its_size():
-    values = np.r_[0, STATIONS][:, None] + np.random.default_rng(0).normal(0, 1e-4, (5, 2000))
+    values = np.r_[0, STATIONS][:, None] + np.random.default_rng(0).normal(0, 1e-4, (len(STATIONS) + 1, 2000))
     assert np.sqrt(np.mean(line_noise(values[1:] - values[0])[0] ** 2)) == pytest.approx(1e-4, rel=0.2)
 
 

@@ -43,6 +43,13 @@ def test_without_a_radius_the_step_is_the_bounded_least_squares_solution(seed):
 
 
 @pytest.mark.parametrize("seed", range(25))
+def test_a_parameter_without_effect_stays_where_it_is(seed):
+    root, residuals, low, high, sizes = drawn(seed)
+    padded = np.pad(root, [(0, 0), (0, 1)]), residuals, np.r_[low, -700], np.r_[high, 700], np.r_[sizes, 1]
+    assert model_of(*padded).newton[-1] == 0
+
+
+@pytest.mark.parametrize("seed", range(25))
 @pytest.mark.parametrize("radius", [0.01, 1.0])
 def test_a_step_keeps_to_its_region_and_bounds_and_never_raises_the_model(seed, radius):
     root, residuals, low, high, sizes = drawn(seed)

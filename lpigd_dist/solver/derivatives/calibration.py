@@ -12,6 +12,22 @@ from lpigd_dist.solver.space import ParameterSizes
 from lpigd_dist.solver.tuning import TUNING
 
 
+def first_steps(sizes: ParameterSizes, z: Array) -> tuple[Array, Array]:
+    """For each parameter, the shortest step that the oracle can see, and the one that is tried first."""
+    shortest = np.minimum(4 * sizes.space.quanta(z), np.abs(sizes.space.room(z)))
+    return shortest, np.maximum(TUNING.first_step * sizes.at(z), shortest)
+
+
+def first_probes(sizes: ParameterSizes, z: Array) -> list[Array]:
+    """The points that a calibration of all parameters begins with, which are known before any call."""
+    steps = np.copysign(first_steps(sizes, z)[1], sizes.space.room(z))
+    return [sizes.space.snapped(z + move) for move in (*np.diag(steps), _mixture(len(z)) * steps)]
+
+
+def _mixture(count: int) -> Array:
+    return np.random.default_rng(0).uniform(0.3, 0.7, count)
+
+
 class Calibration:
     """After `run`, `steps` has a step for each parameter that changes the outputs, and 0 for the others."""
 
@@ -27,7 +43,6 @@ class Calibration:
         self._shares = outputs.per_variation(lines, z) / np.sqrt(outputs.root(lines).size)
         self._outputs, self._noise, self.met_noise = outputs, 0.0, False
         self._room, self.steps = self._space.room(z), np.zeros(len(z))
-        self._mixture = np.random.default_rng(0).uniform(0.3, 0.7, len(z))
 
     @property
     def points(self) -> list[Array]:
@@ -35,14 +50,14 @@ class Calibration:
 
     @property
     def mixed(self) -> Array:
-        return self._space.snapped(self._z + self._mixture * self.steps * np.sign(self._room))
+        return self._space.snapped(self._z + _mixture(len(self._z)) * self.steps * np.sign(self._room))
 
     def run(self, which: Mask, unlimited: Mask) -> Asking[None]:
         """The `unlimited` parameters may be probed far beyond their size, even if nearer probes show nothing."""
         sizes, chosen = self.sizes.at(self._z), np.flatnonzero(which)
-        shortest = np.minimum(4 * self._space.quanta(self._z), np.abs(self._room))
-        first = np.maximum(TUNING.first_step * sizes, shortest)
-        self.steps, unknown = first * which, (self._z == 0) & ~self._space.log & (self.sizes.least == 1)
+        shortest, first = first_steps(self.sizes, self._z)
+        unknown = (self._z == 0) & ~self._space.log & ~self._space.has_prior & (self.sizes.least == 1)
+        self.steps = first * which
         yield from self._evaluations.succeeds([(self._nodes, point) for point in [*self.points, self.mixed]])
         # Round starts make round values, so only now do the values' digits tell their rounding.
         self._noise = float(

@@ -35,6 +35,7 @@ class StencilPoint:
     z: Array
     nodes: int = 0  # It has values at this many nodes.
     new: bool = True  # It has not yet been predicted from the others.
+    refusals: int = 0  # The oracle has failed at this many points that were meant to do its job.
     tests: Array | None = None  # It mixes all directions, to test the Jacobians at this z.
 
 
@@ -113,7 +114,7 @@ class Differences:
         if len(wanted.tested):
             self.validate(z)
         self._prune(z, len(nodes))
-        for retreats in reversed(range(4 * len(z) + len(self._points) + 2)):
+        for retreats in reversed(range(4 * len(z) + len(self._points) + 30)):
             test = self._test(z)
             needs = [*((watched, point) for point in optional), *((nodes, point.z) for point in self._points)]
             try:
@@ -156,7 +157,7 @@ class Differences:
             tested = NodeTable(both, there[both] - evaluations[z].values[both])
         return Linearisation(columns, tested, self._noise_root)
 
-    def assess(self, model: Quadratic, sums: Sums, unit: float, reach: float) -> JacobianError:
+    def assess(self, model: Quadratic, sums: Sums, unit: float, reach: float, harmless: float) -> JacobianError:
         z, live, space, sizes = model.z, self._live, self._space, self.sizes.at(model.z)
         if not live.any():
             return JacobianError()
@@ -168,6 +169,9 @@ class Differences:
         misses = [Miss(*contrast, whole * unit**2, shifting * unit**2) for contrast, whole, shifting in found]
         before = Roughness.of(self._misses, metric, noise, usual * unit**2)
         self._follow_noise(misses, before, metric, noise)
+        met = max((miss.as_noise(metric, before.whole, noise) for miss in misses), default=0.0) / unit
+        met *= met < harmless
+        noise = max(noise, met * unit)
         self._misses += misses
         for point in self._points:
             point.new = False
@@ -182,7 +186,7 @@ class Differences:
             np.diag(alone)[:, bounded],
             sizes,
             TUNING.margin**2 * (shifting + whole * spread),
-            model.noise * np.sqrt(1 + spread),
+            noise / unit * np.sqrt(roughness.noise_share + spread),
         )
         self._geometry, self._goal = geometry, reach * TUNING.jacobian_accuracy
         effects, step = self._weights @ model.whiten, model.newton @ metric
@@ -196,14 +200,14 @@ class Differences:
         power = TUNING.kernel_power
         drift = 2 * power * np.linalg.norm(step) ** (power - 2) * np.sum((metric.T @ model.whiten) ** 2)
         bend = TUNING.margin * np.sqrt(whole * remainder_variance(step) + shifting * drift)
-        return JacobianError(float(np.sqrt(variance)), float(bend), surprised)
+        return JacobianError(float(np.sqrt(variance)), float(bend), surprised, met)
 
     def _follow_noise(self, misses: list[Miss], roughness: Roughness, metric: Array, noise: float) -> None:
         """Once the oracle is known to be noisy, a miss that is mostly noise measures it again, at every node."""
         for miss in misses:
             expected = noise**2 * miss.per_noise
             if expected > TUNING.surprising * roughness.whole * contrast_variance(miss.moves @ metric, miss.contrast):
-                self._outputs.measured_noise *= np.clip(miss.whole / expected, 0.5, 10.0) ** (1 / 4)
+                self._outputs.correct_noise(float(np.clip(miss.whole / expected, 0.5, 10.0)) ** (1 / 4))
 
     def _others(self, z: Array) -> list[StencilPoint]:
         return [point for point in self._points if not np.array_equal(point.z, z)]
@@ -249,11 +253,14 @@ class Differences:
             self._points = [point for point in self._points if point not in dropped]
 
     def _retreat(self, failed: Array, z: Array, optional: list[Array]) -> list[Array]:
-        """A probe that the oracle refuses goes half as far the other way. An older point is given up."""
+        """A probe that the oracle refuses goes half as far the other way, a few times. A test is drawn anew."""
         for point in [point for point in self._points if np.array_equal(point.z, failed)]:
             self._points.remove(point)
-            if not point.nodes and not np.array_equal(other := self._space.snapped(z - (failed - z) / 2), z):
-                self._points.append(replace(point, z=other))
+            other = self._space.snapped(z - (failed - z) / 2)
+            if point.tests is not None and point.refusals and self._geometry:
+                other = self.mixed_probe(z)
+            if not point.nodes and (point.refusals < 3 or point.tests is not None) and not np.array_equal(other, z):
+                self._points.append(replace(point, z=other, refusals=point.refusals + 1))
         return [point for point in optional if not np.array_equal(point, failed)]
 
     def _idle_probe(self, z: Array) -> Array:

@@ -31,6 +31,7 @@ class JacobianError:
     now: float = 0.0  # The answer may be this far off because the Jacobians are not exact.
     after_step: float = np.inf  # The model's own step may miss by this much, because the simulator bends.
     surprised: bool = False  # The last miss was far larger than curvature explains.
+    noise: float = 0.0  # A miss has shown this much noise over all rows.
 
 
 class Jacobians(Protocol):
@@ -41,10 +42,11 @@ class Jacobians(Protocol):
 
     def linearise(self, z: Array, nodes: Indices) -> Linearisation: ...
 
-    def assess(self, model: Quadratic, sums: Sums, unit: float, reach: float) -> JacobianError:
+    def assess(self, model: Quadratic, sums: Sums, unit: float, reach: float, harmless: float) -> JacobianError:
         """Learn from the sums of the last linearisation.
 
         A standard error is `unit` in the data's own terms. The Jacobians have to hold over `reach` standard errors.
+        A surprise is taken for noise if that noise would be `harmless`.
         """
 
     def improve(self, z: Array, goal: float, most: int) -> bool:
@@ -85,7 +87,7 @@ class SuppliedJacobians:
             np.zeros((1, len(z))),
         )
 
-    def assess(self, model: Quadratic, sums: Sums, unit: float, reach: float) -> JacobianError:
+    def assess(self, model: Quadratic, sums: Sums, unit: float, reach: float, harmless: float) -> JacobianError:
         return JacobianError()
 
     def improve(self, z: Array, goal: float, most: int) -> bool:

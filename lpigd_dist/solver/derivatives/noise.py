@@ -1,9 +1,10 @@
-"""The oracle's noise, from four more calls along a line in theta.
+"""The oracle's noise, from five more calls along a line in theta.
 
 Two of them lie very near the start, and what they leave of a straight line is noise, as in Moré and Wild's ECnoise.
-A solver that bisects or adapts its steps is smooth over so short a way, and jumps over a longer one. So the other two
+A solver that bisects or adapts its steps is smooth over so short a way, and jumps over a longer one. So two others
 give the slope at the line's far end. The chord of a curved or kinked function has a slope between those at its ends,
-and whatever the chord has beyond that is made of jumps.
+and whatever the chord has beyond that is made of jumps. A staircase is flat at both ends, and its jumps are mostly
+the true slope, so they count only as far as the line's middle lies off the chord.
 """
 
 import numpy as np
@@ -13,7 +14,7 @@ from lpigd_dist.solver.asking import Asking
 from lpigd_dist.solver.evaluations import Evaluations
 
 NEAR = 1 / 256  # This share of the line lies between the calls that give a slope.
-STATIONS = np.array([NEAR, 2.5 * NEAR, 1 - NEAR, 1.0])
+STATIONS = np.array([NEAR, 2.5 * NEAR, 0.5, 1 - NEAR, 1.0])
 
 
 def measure_noise(evaluations: Evaluations, ids: Indices, z: Array, move: Array) -> Asking[tuple[Array, Array] | None]:
@@ -30,12 +31,12 @@ def measure_noise(evaluations: Evaluations, ids: Indices, z: Array, move: Array)
 
 
 def line_noise(changes: Array) -> tuple[Array, Array]:
-    """From the (4, ...) changes of the values between the line's start and its STATIONS."""
-    first, second, before_end, end = changes
+    """From the (5, ...) changes of the values between the line's start and its STATIONS."""
+    first, second, middle, before_end, end = changes
     slopes = second / STATIONS[1], (end - before_end) / NEAR
     curvature = (slopes[1] - slopes[0]) / (1 - 1.75 * NEAR) * (2.5**2 - 2.5) * NEAR**2 / 2
     short = np.abs(second - 2.5 * first - curvature) / np.sqrt(1 + 2.5**2 + 1.5**2)
     short *= short > NEAR**2 * np.abs(slopes[1] - slopes[0]) / 10  # Less may be a third derivative's.
     beyond = np.maximum(end - np.maximum(*slopes), np.minimum(*slopes) - end)
     jumps = np.maximum(beyond - 4 * np.sqrt(np.mean(short**2, axis=0)) / NEAR - 4 * short / NEAR, 0.0) / np.sqrt(2)
-    return short, np.maximum(short, jumps)
+    return short, np.maximum(short, np.minimum(jumps, np.abs(middle - end / 2)))

@@ -7,6 +7,7 @@ from lpigd_dist.solver.evaluations import Evaluations
 from lpigd_dist.solver.losses.likelihood import Measured
 from lpigd_dist.solver.losses.link import OutputLink
 from lpigd_dist.solver.losses.scale import OutputSizes
+from lpigd_dist.solver.tuning import TUNING
 
 
 class OracleOutputs:
@@ -15,6 +16,15 @@ class OracleOutputs:
         self.sizes = OutputSizes.of(measured, link)
         self.measured_noise = np.zeros(measured.y.shape[1])  # This is in units of sigma, and comes on top of rounding.
         self.noise_level = np.ones(measured.y.shape[1])
+        self._correction = 1.0
+
+    def set_noise(self, noise: Array, z: Array) -> None:
+        self.measured_noise, self.noise_level, self._correction = noise, self.level(z), 1.0
+
+    def correct_noise(self, factor: float) -> None:
+        """It rises only so far, since noise lengthens the probes, whose curvature would then pass for more noise."""
+        factor = min(factor, TUNING.noise_margin / self._correction)
+        self.measured_noise, self._correction = self.measured_noise * factor, self._correction * factor
 
     def at(self, lines: Indices) -> Measured:
         """One measurement of each of these lines, as a value of η. A line without a row has a root of 0."""
@@ -26,7 +36,9 @@ class OracleOutputs:
     def root(self, lines: Indices) -> Array:
         """(lines, q): 1 / sigma, or a typical one where nothing was measured."""
         root = self.at(lines).root
-        return np.where(root > 0, root, self.sizes.root)
+        # Logarithms even out the weights, so a huge one belongs to an outlier, where the model will never go.
+        most = np.where(self.link.knee > 0, TUNING.sharp_miss * self.sizes.root, np.inf)
+        return np.where(root > 0, np.minimum(root, most), self.sizes.root)
 
     def noise(self, lines: Indices, z: Array) -> Array:
         """(lines, q): the standard deviation of the oracle's own error in each value."""

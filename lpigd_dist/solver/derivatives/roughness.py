@@ -28,6 +28,12 @@ class Miss:
         """Its variance if every value has a noise of 1."""
         return float(self.contrast @ self.contrast + self.contrast.sum() ** 2)
 
+    def as_noise(self, metric: Array, roughness: float, noise: float) -> float:
+        """The noise that would explain it, or 0 if the known roughness and noise can."""
+        curved = roughness * contrast_variance(self.moves @ metric, self.contrast)
+        unexplained = self.whole > TUNING.noise_surprise * curved + TUNING.sharp_miss * noise**2 * self.per_noise
+        return float(np.sqrt(self.whole / self.per_noise)) * unexplained
+
 
 @dataclass(frozen=True)
 class Roughness:
@@ -35,11 +41,12 @@ class Roughness:
 
     whole: float
     shifting: float
+    noise_share: float  # This share of the noise's variance shifts the optimum. A solver's error often has little.
 
     @classmethod
     def of(cls, misses: Sequence[Miss], metric: Array, noise: float, usual: float) -> "Roughness":
         """A mean that soon forgets older misses. One that noise can explain counts little, and `usual` the least."""
-        sums, total = 1e-6 * np.array([usual, usual]), 1e-6
+        sums, total, noisy = 1e-6 * np.array([usual, usual]), 1e-6, np.full(2, 0.01)
         for age, miss in enumerate(reversed(misses)):
             expected, from_noise = contrast_variance(miss.moves @ metric, miss.contrast), noise**2 * miss.per_noise
             beyond = max(miss.whole - TUNING.surprising**2 * from_noise, 0.0)
@@ -47,7 +54,8 @@ class Roughness:
             weight = TUNING.roughness_memory**age * (signal / (signal + from_noise + 1e-300)) ** 2
             sums = sums + weight * np.array([1.0, miss.shifting / (miss.whole + 1e-300)]) * beyond / expected
             total += weight
-        return cls(*(sums / total))
+            noisy += np.array([miss.shifting, miss.whole]) * from_noise / (miss.whole + from_noise + 1e-300) ** 2 * 4
+        return cls(sums[0] / total, sums[1] / total, min(noisy[0] / noisy[1], 1.0))
 
 
 def split_misses(root: Array, gradient: Array, whiten: Array, step: Array) -> tuple[Array, Array]:

@@ -21,7 +21,6 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.linalg.lapack import dpotrf
-from scipy.spatial.distance import cdist
 
 from lpigd_dist.calls import Array, Indices, Mask
 from lpigd_dist.solver.tuning import TUNING
@@ -38,11 +37,9 @@ def remainder_covariance(left: Array, right: Array) -> Array:
     one, other = np.sum(left**2, axis=1)[:, None], np.sum(right**2, axis=1)[None, :]
     large, small = np.maximum(np.maximum(one, other), 1e-150), np.minimum(one, other)
     # φ(u - v) - φ(v) is written so that a short u loses no digits beside a long v.
-    ratio = np.maximum((small - 2 * products) / large, -1 + 1e-16)
-    apart = np.where(
-        ratio < -0.5, (cdist(left, right, "sqeuclidean") / large) ** power - 1, np.expm1(power * np.log1p(ratio))
-    )
-    return large**power * apart - small**power + 2 * power * (large ** (power - 1) + small ** (power - 1)) * products
+    apart = np.expm1(power * np.log1p(np.maximum((small - 2 * products) / large, -1 + 1e-16)))
+    slopes, values = ((one**each, other**each) for each in (power - 1, power))
+    return np.maximum(*values) * apart - np.minimum(*values) + 2 * power * np.add(*slopes) * products
 
 
 def remainder_variance(moves: Array) -> Array:

@@ -44,18 +44,22 @@ def other_rows(
 def other_decades(
     evaluations: Evaluations, sizes: ParameterSizes, z: Array, j: int, ids: Indices, side: int, shows: Shows
 ) -> Asking[list[Array]]:
-    """The first few decades at which parameter j has an effect: toward zero (side 0), up (1) or down (-1)."""
-    space, last = sizes.space, -1
+    """The first few decades at which parameter j has an effect: up (side 1), down (-1), or back (0).
+
+    Back is toward zero, or toward the start for a logarithm.
+    """
+    space, last, way = sizes.space, -1.0, (z[j] - sizes.space.start[j]) / np.log(10)
 
     def point(decade: float) -> Array:
         moved = z.copy()
         if space.log[j]:
-            moved[j] += side * (decade + 0.5) * np.log(10)
+            moved[j] += (side * (decade + 0.5) if side else -np.sign(way) * min(decade + 0.5, abs(way))) * np.log(10)
         else:
             moved[j] = moved[j] + side * sizes.at(z)[j] * 10.0**decade if side else moved[j] / 3 / 10.0**decade
         return space.snapped(moved)
 
-    for decade in DECADES + FURTHER_DECADES * bool(z[j] == 0 and not space.log[j]):
+    further = FURTHER_DECADES * bool(z[j] == 0 and not space.log[j])
+    for decade in (*DECADES, *further, *[abs(way)] * bool(space.log[j] and not side and abs(way) > DECADES[-1])):
         if not (yield from evaluations.succeeds([(ids, point(decade))])):
             break
         if shows(ids, point(decade)).any():

@@ -13,7 +13,7 @@ from lpigd_dist.calls import Array, Indices
 from lpigd_dist.solver.asking import Asking
 from lpigd_dist.solver.derivatives.hessian import from_changes, hessian_axes, measure_hessian
 from lpigd_dist.solver.derivatives.noise import measure_noise
-from lpigd_dist.solver.evaluations import EvaluationFailed, Evaluations
+from lpigd_dist.solver.evaluations import LARGEST, EvaluationFailed, Evaluations
 from lpigd_dist.solver.fit.exploration import other_decades, other_rows
 from lpigd_dist.solver.fit.objective import Iterate, Objective
 from lpigd_dist.solver.grid.surrogate import GridGradients
@@ -107,10 +107,10 @@ class GradientObjective(Objective[Scatter]):
 
     def explore(self) -> Asking[bool]:
         """A component that is zero at every node may not be at other rows, or some decades away."""
-        dead, self.obstacle = ~self.evaluations[self.z].values.data.any(axis=0) & ~self.space.has_prior, ""
+        dead, self.obstacle = (self._level(self.z) < 1 / LARGEST) & ~self.space.has_prior, ""
 
         def shows(ids: Indices, z: Array) -> np.ndarray:
-            return np.count_nonzero(self.evaluations.values(ids, z)[:, dead], axis=1) > 0
+            return np.abs(self.evaluations.values(ids, z)[:, dead]).max(axis=1) > 1 / LARGEST
 
         if dead.any() and len(
             found := (
@@ -132,7 +132,7 @@ class GradientObjective(Objective[Scatter]):
                     self.z, self._sizes, self.obstacle = points[-1], ParameterSizes.of(self.space, points[-1]), ""
                     self._levels.append(0.0)
                     return True
-        if self._fades():
+        if self._fades() and not (yield from self._turns_upward()):
             self.obstacle = (
                 "the loss only flattens out, as it does for classes that can be separated; add bounds or a prior"
             )
@@ -203,13 +203,10 @@ class GradientObjective(Objective[Scatter]):
         values, rows, space = self.evaluations[z].values, len(self.setting.problem.x), self.space
         noise = self._noise_at(z)
         typical = np.sqrt(np.mean(values.data**2, axis=0) * rows) + 1e-150
-        whiten = (
-            self._data.whiten
-            if self._data
-            else np.diag(1 / typical)
-            if self.setting.has_covariance
-            else np.array(1 / np.linalg.norm(typical))
-        )
+        whiten = np.diag(1 / typical) if self.setting.has_covariance else np.array(1 / np.linalg.norm(typical))
+        # The last scatter is the better unit, unless it is from where the gradients had died out.
+        if self._data and np.abs(np.dot(typical, self._data.whiten)).max() < 1e30:
+            whiten = self._data.whiten
         self._weights = weights = self.surrogate.learn(GradientData(values, whiten, noise, self.near))
         summed, least = weights.gradient(values), self._least_scatter(z)
         root = np.array(np.linalg.norm(np.maximum(least, typical / np.sqrt(len(z)))))
@@ -321,6 +318,14 @@ class GradientObjective(Objective[Scatter]):
         dying = running and levels[-1] < min(TUNING.least_effect * max(self._levels), *levels[-4:-1], levels[-3] / 2)
         return bool(dying and self.setting.method.epsilon is None)
 
+    def _turns_upward(self) -> Asking[bool]:
+        """Whether the loss rises further along the way that theta has been running."""
+        way = np.sum([move for move, _ in self._moves][-TUNING.patience :], axis=0)
+        beyond = yield from self.trial(self.z + way, gradient=True)
+        if turns := beyond is None or beyond.gradient @ way > abs(self.iterate.model.gradient @ way):
+            self._moves.clear()
+        return bool(turns)
+
     def _summed_at(self, weights: GradientWeights, z: Array) -> Asking[Array | None]:
         try:
             yield from self.evaluations.fetch([(weights.nodes, z)])
@@ -353,7 +358,10 @@ class GradientObjective(Objective[Scatter]):
         # Gradients of one or two digits are not rounded: they are signs or indicators, as a quantile's are.
         errors = self.evaluations.rounding.noise(raw) * (self.evaluations.rounding.digits > 2)
         rounding = np.sqrt(np.mean(errors[:, self.space.moving] ** 2, axis=0)) * stretch
-        return np.maximum(rounding, self._noise[0] * np.minimum(self._level(z) / self._noise[1], 1.0)) + 1e-300
+        return (
+            np.maximum(rounding, self._noise[0] * (np.minimum(self._level(z), self._noise[1]) / self._noise[1]))
+            + 1e-300
+        )
 
     def _least_scatter(self, z: Array) -> Array:
         """(p,): on exact data the rows' gradients vanish together, so below this they count as zero."""
@@ -365,7 +373,7 @@ class GradientObjective(Objective[Scatter]):
         settled = np.maximum(
             np.maximum(SETTLED * np.minimum(np.abs(z), way), 1e-14 * way), 10 * self.space.quanta(z) / tolerance
         )
-        return np.maximum(least, np.abs(change) / (np.linalg.norm(move / (settled + 1e-150)) + 1e-100))
+        return np.clip(np.abs(change) / (np.linalg.norm(move / (settled + 1e-150)) + 1e-100), least, 1e10 * LARGEST)
 
     def _row_gradients(self, table: Evaluations, rows: Indices, points: list[Array]) -> Asking[list[Array]]:
         lines = table.sites.row_line[rows]

@@ -7,6 +7,7 @@ import numpy as np
 
 from lpigd_dist.calls import Array, Indices
 from lpigd_dist.solver.asking import Asking, alongside
+from lpigd_dist.solver.derivatives.calibration import first_probes
 from lpigd_dist.solver.derivatives.differences import Differences
 from lpigd_dist.solver.derivatives.jacobians import Jacobians, Linearisation, SuppliedJacobians
 from lpigd_dist.solver.derivatives.noise import measure_noise
@@ -42,9 +43,11 @@ class LeastSquares(Objective[Quadratic]):
         self.outputs, self._extrapolates, self._summation = outputs, extrapolates, Summation(setting, outputs)
         self.jacobians: Jacobians = Differences(outputs, ParameterSizes.of(self.space, start))
         self.resized = np.zeros(len(start), bool)  # Long steps have found these parameters a larger size.
+        self.revived = np.zeros(len(start), bool)  # They have moved these to where they act, although the loss rose.
         self._noise_measured_at = TUNING.noise_nodes  # There were this many nodes with Jacobians then.
         self.summed: Summed | None = None
         self._exploring = False
+        self._restarted: Array | None = None  # The differences were last begun anew at this z.
         self._redundant = False  # Some combination of parameters has had no effect. A stale Jacobian would give it one.
         self._cuts: deque[tuple[Array, Array]] = deque(maxlen=len(start) + 3)
         self._rates: deque[float] = deque([0.0], maxlen=2)  # Each step has left this share of itself to the next.
@@ -71,7 +74,14 @@ class LeastSquares(Objective[Quadratic]):
         super().accept(trial)
 
     def explore(self) -> Asking[bool]:
-        self.careful, self._exploring = False, True
+        self.careful, model = False, self.iterate.model
+        # Short steps fail, and seem to meet a kink, also where the sizes or the old differences have gone wrong.
+        if self._is_cramped() and (self._restarted is None or model.moved(self._restarted, model.gradient) > 1):
+            self._restarted, self.jumps = self.z, False
+            self._cuts.clear()
+            self.jacobians.restart(self.jacobians.sizes)
+            return True
+        self._exploring = True
         moved, self._exploring = (yield from LongSteps(self).take()), False
         return moved
 
@@ -87,7 +97,7 @@ class LeastSquares(Objective[Quadratic]):
             return False
         lines, level = self.evaluations.sites.lines(nodes), outputs.level(self.z)
         before = outputs.measured_noise * np.minimum(level / outputs.noise_level, 1.0)
-        outputs.measured_noise, outputs.noise_level = np.zeros(len(before)), level
+        outputs.set_noise(np.zeros(len(before)), self.z)
         short, noise, rounding = (
             np.sqrt(np.mean((each * outputs.root(lines)) ** 2, axis=0))
             for each in (*found, outputs.noise(lines, self.z))
@@ -99,7 +109,7 @@ class LeastSquares(Objective[Quadratic]):
                 short,
             )
         # A short line may lie between two jumps of a solver's error, so it cannot show that the noise is gone.
-        outputs.measured_noise = np.maximum(noise * (noise > TUNING.surprising * rounding), before / 1.5)
+        outputs.set_noise(np.maximum(noise * (noise > TUNING.surprising * rounding), before / 1.5), self.z)
         now, then = (
             np.linalg.norm(np.hypot(each, rounding) / self._summation.likelihood.scale)
             for each in (outputs.measured_noise, before)
@@ -121,6 +131,11 @@ class LeastSquares(Objective[Quadratic]):
     def _look(self) -> Asking[Iterate[Quadratic]]:
         z, wanted, before = self.z, self.surrogate.wanted(), self.summed
         if before is None:
+            # Only a reply shows whether the simulator has its own Jacobians, but a short round can do without knowing.
+            room = TUNING.calls_per_worker * self.setting.width * self.setting.eagerness
+            if len(wanted.jacobians) * (len(z) + 2) <= room and not len(self.evaluations[z].values.lines):
+                probes = [(wanted.jacobians, point) for point in first_probes(self.jacobians.sizes, z)]
+                yield from self.evaluations.succeeds([(wanted.values, z), *probes])
             yield from self.evaluations.fetch([(wanted.values, z)])
             if len(self.evaluations[z].jacobians.lines):
                 self.jacobians = SuppliedJacobians(self.outputs, self.jacobians.sizes)
@@ -136,32 +151,40 @@ class LeastSquares(Objective[Quadratic]):
         mismatch = errors.from_jacobian + 2 * errors.total * (not weights.exact)
         model = replace(summed.model, mismatch=mismatch)
         self.iterate = Iterate(model, weights, errors, z, model.distance)
-        reach = float(np.hypot(model.reach, self.tolerance() / TUNING.jacobian_accuracy / 2))
-        jacobian = self.jacobians.assess(model, summed.sums, summed.unit, reach)
+        reach = float(np.hypot(model.reach, self.tolerance() / TUNING.near_jacobian_error / 2))
+        # Far from the answer the residuals will still shrink, and any noise would then weigh more.
+        count = summed.sums.tally.count.sum()
+        harmless = TUNING.harmless_noise * self.tolerance() * (model.distance < min(np.sqrt(count) / 2, TUNING.near))
+        jacobian = self.jacobians.assess(model, summed.sums, summed.unit, reach, harmless)
+        if jacobian.noise:
+            self.outputs.set_noise(jacobian.noise * summed.likelihood.scale / np.sqrt(count), z)
         if (
             before is None
             or len(before.weights.nodes) != len(weights.nodes)
             or abs(summed.unit / before.unit - 1) > TUNING.scale_drift
         ):
             self._cuts.clear()
-        if self._cuts:
+        # A step stands for its gradient only while it is too short for the Jacobian to change along it.
+        if self._cuts and np.abs(model.newton / model.sizes).max() < TUNING.longest_probe:
             model = aggregated(model, self._cuts)
         if self.careful:
             self._cuts.append((z, summed.model.newton))
         if self._step is not None:
             step, self._step = model.root @ self._step, None
             self._rates.append(
-                float(np.clip(step @ model.root @ model.newton / (step @ step), 0.0, TUNING.slowest_rate))
+                float(np.clip(step @ model.root @ model.newton / (step @ step), -1.0, TUNING.slowest_rate))
             )
-        self._redundant |= bool((np.count_nonzero(model.axes.null, axis=0) > 1).any())
-        flatness = float(1 / np.sqrt(1 - max(self._rates)))
+        # Differences that were taken before the noise was known may be drowned in it, which shows no redundancy.
+        if model.distance < 1 or not self.outputs.measured_noise.any():
+            self._redundant |= bool((np.count_nonzero(model.axes.null, axis=0) > 1).any())
+        flatness = float(1 / np.sqrt(1 - max(*self._rates, 0.0)))
         answer, remaining = z, model.distance * flatness
-        share = (
-            max(*self._rates, TUNING.far_jacobian_error if errors.sharp else TUNING.jacobian_accuracy)
-            + errors.relative_jacobian
-        )
+        share = max(*map(abs, self._rates), TUNING.jacobian_accuracy) + errors.relative_jacobian
         stepped = flatness * float(np.hypot(jacobian.after_step, share * model.distance))
-        if self._extrapolates and stepped < remaining and not self._cuts and not self.failure:
+        if model.bounded_below and not self._summation.rule.known:
+            # The residuals that the step leaves set the size of a standard error there.
+            stepped /= np.sqrt(max(1 - model.distance**2 / (2 * model.loss + 1e-300), 1e-30))
+        if self._extrapolates and stepped < remaining and not (self._cuts or self.failure or errors.sharp):
             answer, remaining = self.space.snapped(z + model.newton), stepped
         return Iterate(
             model,
@@ -175,7 +198,11 @@ class LeastSquares(Objective[Quadratic]):
             wants_derivatives=bool(model.axes.null.size or self._redundant) and model.distance < 1,
             # Noise would pass for a rough model, so it is measured whenever that costs little beside the nodes.
             suspects_noise=jacobian.surprised or len(self.jacobian_nodes) > 3 * self._noise_measured_at,
-            weak=bool((weak_parameters(model, self.jacobians.sizes) & ~self.space.has_prior).any()),
+            weak=bool(weak_parameters(model, self.jacobians.sizes).any()) or (self._is_cramped() and not self._cuts),
+            jacobian_cost=len(z) * len(self.jacobian_nodes) / len(weights.nodes),
+            jacobian_noise=float(
+                np.linalg.norm(model.noise_root @ model.whiten) / np.sqrt(max(len(model.whiten.T), 1))
+            ),
         )
 
     def _trial(self, z: Array, gradient: bool) -> Asking[TrialStep]:
@@ -217,6 +244,13 @@ class LeastSquares(Objective[Quadratic]):
         elif self.careful:
             self._cuts.append((z, there.newton))
         return trial
+
+    def _is_cramped(self) -> bool:
+        """Whether the plain step is too long to ignore, and yet a kink or a tiny trust region holds it back."""
+        assert self.summed
+        model = self.summed.model
+        held = self._cuts or (self.radius < 10 * TUNING.first_step and model.damped_root is not model.root)
+        return bool(held and model.distance > self.tolerance())
 
     def _node_data(self, linearisation: Linearisation) -> SimulatorData:
         z, columns, summed, outputs = self.z, linearisation.columns, self.summed, self.outputs

@@ -18,12 +18,11 @@ if TYPE_CHECKING:
     from lpigd_dist.solver.fit.least_squares import LeastSquares
 
 
-def weak_parameters(model: Quadratic, sizes: ParameterSizes) -> Mask:
-    """Those whose whole size is worth next to nothing to the data, with the others held."""
-    lengths = np.linalg.norm(model.root[: len(model.root) - model.space.has_prior.sum()], axis=0)
-    return (lengths * sizes.at(model.z) < TUNING.least_effect) | (
-        lengths <= TUNING.drowned * np.linalg.norm(model.noise_root, axis=0)
-    )
+def weak_parameters(model: Quadratic, sizes: ParameterSizes, priors: bool = True) -> Mask:
+    """Those whose whole size is worth next to nothing to the data and the `priors`, with the others held."""
+    lengths = np.linalg.norm(model.root[: len(model.root) - model.space.has_prior.sum() * (not priors)], axis=0)
+    drowned = lengths <= TUNING.noise_margin * np.linalg.norm(model.noise_root, axis=0)
+    return drowned | (lengths * sizes.at(model.z) < TUNING.least_effect)
 
 
 class LongSteps:
@@ -39,7 +38,7 @@ class LongSteps:
             objective.jacobians.sizes,
             objective.jacobian_nodes,
         )
-        self._weak = weak_parameters(self._model, self._sizes)
+        self._weak = weak_parameters(self._model, self._sizes, priors=False)
         self._faint = False  # Some move has had an effect, however small.
         null = self._model.axes_over(~self._weak & self._space.free(self._z)).null.T
         self._null = null / np.abs(null / self._sizes.at(self._z)).max(axis=1, keepdims=True)
@@ -57,6 +56,8 @@ class LongSteps:
         for look in (self._at_other_rows, self._over_decades, self._along_null_directions, self._along_the_step):
             if (yield from look()):
                 return True
+        if self._weak.all() and not self._objective.obstacle:
+            self._objective.obstacle = "no parameter changes the outputs here; try another start"
         return False
 
     def _at_other_rows(self) -> Asking[bool]:
@@ -81,7 +82,7 @@ class LongSteps:
         """Toward zero comes first, because a huge value can keep a simulator running for ever."""
         objective, space, z, nodes = self._objective, self._space, self._z, self._nodes[: TUNING.noise_nodes]
         self._faint = False
-        weak, found = self._weak & ~space.has_prior, dict[int, list[Array]]()
+        weak, found = weak_parameters(self._model, self._sizes), dict[int, list[Array]]()
         for sides in ((0,), (-1, 1)):
             points: list[Array] = []
             ways = [(j, side) for j in np.flatnonzero(weak).tolist() if j not in found for side in sides]
@@ -102,14 +103,20 @@ class LongSteps:
             objective.jacobians.restart(self._sizes.measured(resized, 10 * spans, z))
             return True
         # Factors of a product that are all zero act only together.
-        zeros = self._together * weak * (z == 0)
+        zeros = self._together * (z == 0)
         moves = [zeros * 10.0**decade for decade in DECADES[::2] if np.count_nonzero(zeros) > 1]
-        for move in [*moves, self._together * weak] if not found and weak.sum() > 1 else ():
+        for move in [*moves, *[self._together * weak] * bool(not found and weak.sum() > 1)]:
             together = space.snapped(z + TUNING.longest_probe * move)
             if (yield from self._evaluations.succeeds([(nodes, together)])) and self._shows(nodes, together).any():
                 found = {j: [] for j in np.flatnonzero(move).tolist()}
                 if trial := (yield from objective.trial(together)):
                     return self._jump(trial)
+        # The best value of a threshold may lie between the decades, and steps from its acting side will find it.
+        for j in (j for j in found if found[j] and not objective.revived[j]):
+            objective.revived[j] = True
+            trials = yield from alongside([objective.trial(point) for point in found[j]])
+            if trial := min(filter(None, trials), key=lambda each: each.rise, default=None):
+                return self._jump(trial)
         # Each of several may act only faintly until the others have moved too, as a line's height and width do.
         if found or (self._faint and weak.sum() > 1):
             names = ", ".join(space.names[j] for j in found or np.flatnonzero(weak).tolist())

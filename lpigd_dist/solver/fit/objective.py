@@ -32,6 +32,8 @@ class Iterate(Generic[Model]):
     wants_derivatives: bool = False  # Better derivatives are due, whatever their error.
     suspects_noise: bool = False
     weak: bool = False  # Some parameter has next to no effect here.
+    jacobian_cost: float = 1.0  # A whole Jacobian takes the calls of this many steps.
+    jacobian_noise: float = 0.0  # The oracle's noise makes this relative error in the differences.
 
     @property
     def estimate(self) -> float:

@@ -27,6 +27,8 @@ class FitState:
     interpolation_error: float = 0.0
     relative_jacobian_error: float = 0.0  # This is the part that interpolation leaves.
     derivative_error: float = 0.0
+    jacobian_noise: float = 0.0  # The oracle's noise makes this relative error in the differences.
+    jacobian_cost: float = 1.0  # A whole Jacobian takes the calls of this many steps.
     noise_floor: float = 0.0
     flatness: float = 1.0
     eagerness: float = 0.0
@@ -113,8 +115,8 @@ def _preliminaries(state: FitState) -> list[Decision]:
             ),
         ),
         (
-            state.weak and not state.jumps and state.idle_steps > 1,
-            Decision(Action.EXPLORE, "a parameter has next to no effect", remedy=True),
+            state.weak and state.idle_steps > 1,
+            Decision(Action.EXPLORE, "short steps achieve next to nothing", remedy=True),
         ),
     )
 
@@ -143,7 +145,11 @@ def _improvement(state: FitState) -> list[Decision]:
     needed, jacobian = TUNING.interpolation_share * final, _bearable_jacobian_error(state)
     coarse = interpolation > max(needed, TUNING.worth_a_step * distance) or state.relative_jacobian_error > jacobian
     left = sqrt(max(final**2 - min(interpolation, needed) ** 2, 0.0)) * TUNING.interpolation_share
-    stale = derivative > max(left, distance, TUNING.worth_a_step * interpolation * coarse)
+    # Each step teaches the stencil something too, so where probes are dear a doubtful step comes first.
+    ignored = (
+        max(TUNING.stale_margin * sqrt(state.jacobian_cost), 1.0) ** (1 - eagerness) if not state.idle_steps else 1.0
+    )
+    stale = derivative > max(left, distance * ignored, TUNING.worth_a_step * interpolation * coarse)
     ahead = TUNING.look_ahead**eagerness  # Many workers prepare for a step that is this much shorter.
     goals = (
         TUNING.aim
@@ -151,7 +157,8 @@ def _improvement(state: FitState) -> list[Decision]:
             needed / (1 + eagerness), TUNING.worth_a_step * distance / ahead, interpolation / 7 * (1 - eagerness) ** 4
         ),
         TUNING.aim * (jacobian + eagerness * (TUNING.near_jacobian_error - jacobian)),
-        TUNING.aim * max(left / (1 + eagerness), TUNING.worth_a_step * hypot(distance, interpolation) / ahead),
+        TUNING.aim
+        * max(left / (1 + eagerness), TUNING.worth_a_step * hypot(distance * ignored, interpolation) / ahead),
     )
     soon = max(distance, interpolation) < state.target * ahead**2.5 or (
         state.sharp and max(distance, interpolation) < 1
@@ -175,7 +182,18 @@ def _improvement(state: FitState) -> list[Decision]:
     worthwhile = not state.stuck and (
         state.must_step or state.unfinished or state.distance > max(interpolation / 10, state.target / 10)
     )
-    due = _those((hopeful and worthwhile, step), (stale, relinearise), (coarse, refine), (worthwhile, step))
+    # No number of nodes smooths out differences that are mostly noise.
+    illegible = TUNING.noise_gain * state.jacobian_noise > state.relative_jacobian_error > jacobian
+    lengthen = Decision(
+        Action.RELINEARISE, "the differences are too short for the noise", derivative_goal=derivative / 4
+    )
+    due = _those(
+        (illegible, lengthen),
+        (hopeful and worthwhile, step),
+        (stale, relinearise),
+        (coarse, refine),
+        (worthwhile, step),
+    )
     return [*due, *_remedies(state), _ending(state)]
 
 

@@ -69,6 +69,8 @@ class Search:
             interpolation_error=errors.total,
             relative_jacobian_error=errors.relative_jacobian,
             derivative_error=iterate.derivative_error,
+            jacobian_noise=iterate.jacobian_noise,
+            jacobian_cost=iterate.jacobian_cost,
             noise_floor=errors.floor,
             flatness=iterate.flatness,
             eagerness=self.objective.setting.eagerness,
@@ -121,6 +123,7 @@ class Search:
             if moved := (yield from objective.explore()):
                 self._explorations += 1
                 self._idle_steps, self._least_distance, self._stuck = 0, np.inf, False
+                self._optimizer.reset()
             return moved
         if action is Action.VALIDATE:
             return objective.validate()

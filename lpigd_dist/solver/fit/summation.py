@@ -77,7 +77,7 @@ class Summation:
         Reweighted steps toward that minimum can be slow, so each is stretched while it points like the last one.
         """
         here, move, stretch = model, 0 * model.z, 1.0
-        for _ in range(PASSES if self._setting.method.tolerance / 30 < model.distance < TUNING.near else 0):
+        for _ in range(PASSES * (self._setting.method.tolerance / 30 < model.distance < TUNING.near)):
             z = self._space.snapped(model.z + move + stretch * here.newton)
             there = self._moved(summed, summed.weights.reduce(values, columns, summed.likelihood, z - model.z), z)
             if not there.loss < here.loss:
@@ -90,7 +90,8 @@ class Summation:
             stretch = float(np.clip(stretch / max(1 - left, 1e-9), 1.0, 4 * stretch)) if left > 0 else 1.0
             if stretch * here.distance < max(self._setting.method.tolerance, model.distance) / 20:
                 break
-        if here is model:
+        # Only the whole step suits the changed gradient. A damped step needs the true one.
+        if here is model or np.linalg.norm(move / model.sizes) > model.radius:
             return model
         settled = replace(model, gradient=here.gradient - model.root.T @ (model.root @ move))
         return replace(settled, gap=model.loss - here.loss + here.distance**2 / 2 - settled.distance**2 / 2)

@@ -45,7 +45,7 @@ def next_radius(radius: float, length: float, gain: float) -> float:
     """After a step of this `length`, whose decrease was `gain` times the predicted one."""
     if gain < POOR:
         return min(length, 1.2 * radius) / (2 if gain > 0 else TUNING.radius_change)
-    return max(radius, TUNING.radius_change * length) if gain > GOOD else radius
+    return min(max(radius, TUNING.radius_change * length), TUNING.longest_step) if gain > GOOD else radius
 
 
 class GaussNewton(Optimizer):

@@ -53,8 +53,10 @@ class Lbfgs(Optimizer):
         while (blocked := space.held(z, -(direction := self._direction(model, ~held)))).any():
             held = held | blocked
         # A start of 0 says nothing of how far a parameter may go.
-        reach = np.abs(direction / model.sizes * ((z != 0) | space.log | bool(self._pairs))).max()
-        length = min(1.0, TUNING.radius_change ** (2 if self._pairs else 1) / (reach + 1e-300))
+        reach = np.abs(direction / model.sizes * ((z != 0) | space.log | bool(self._pairs))).max() + 1e-300
+        length = min(1.0, (TUNING.longest_step if self._pairs else TUNING.radius_change) / reach)
+        # Only a logarithm's size is known well enough to limit the search.
+        longest = TUNING.longest_step / (np.abs(direction * space.log).max() + 1e-300)
         short, long, best, cut = 0.0, np.inf, None, 0.25
         for _ in range(TRIES):
             point = space.snapped(z + length * direction)
@@ -68,6 +70,7 @@ class Lbfgs(Optimizer):
                 long, length, cut = length, short + (length - short) * share, 0.25 if short else max(cut**2, 1e-8)
             elif left > TOO_SHORT:
                 longer = length * min(1 / max(1 - left, 1e-9), 10.0 if left > 1 else 100.0)
+                longer = min(longer, max(1 / reach, TUNING.radius_change * length), longest)
                 best, short, length = trial, length, min(longer, np.sqrt(length * long))
                 if long < 4 * short:
                     break

@@ -31,13 +31,13 @@ class PrincipalAxes:
     def of(cls, root: Array, chosen: Mask, noise: Array | None = None) -> "PrincipalAxes":
         """`noise` (any, p) is the root of what the oracle's noise alone would have made of the information."""
         lengths, noise = np.linalg.norm(root, axis=0), np.zeros((1, len(chosen))) if noise is None else noise
-        idle = chosen & (lengths <= TUNING.drowned * np.linalg.norm(noise, axis=0))
+        idle = chosen & (lengths <= TUNING.noise_margin * np.linalg.norm(noise, axis=0))
         live, lengths = chosen & ~idle, np.where(lengths > 0, lengths, 1.0)
         padded = np.vstack([root[:, live] / lengths[live], np.zeros((max(live.sum() - len(root), 0), live.sum()))])
         _, sizes, vt = np.linalg.svd(padded, full_matrices=False)
         directions = np.zeros((len(lengths), len(sizes)))
         directions[live] = vt.T / lengths[live, None]
-        seen = sizes > np.maximum(BLIND, TUNING.drowned * np.linalg.norm(noise @ directions, axis=0))
+        seen = sizes > np.maximum(BLIND, TUNING.noise_margin * np.linalg.norm(noise @ directions, axis=0))
         null = np.hstack([directions[:, ~seen], np.diag(1 / lengths)[:, idle]])
         return cls(directions[:, seen] / sizes[seen], (directions[:, seen] * sizes[seen]).T * lengths**2, null, lengths)
 
@@ -199,7 +199,9 @@ class Quadratic(LocalModel):
         solved = scipy.optimize.lsq_linear(
             matrix / lengths, target, (low * lengths, high * lengths), method="bvls", tol=1e-14
         )
-        return np.select([solved.active_mask < 0, solved.active_mask > 0], [low, high], solved.x / lengths)
+        # The solver leaves a parameter without effect anywhere, even at a far bound.
+        move = np.select([solved.active_mask < 0, solved.active_mask > 0], [low, high], solved.x / lengths)
+        return np.where(axes.root.any(axis=0), move, np.clip(0.0, low, high))
 
     def damping(self, radius: float, free: Mask) -> Array:
         """Levenberg and Marquardt's diagonal, with which the `free` parameters move by `radius` times their sizes."""
