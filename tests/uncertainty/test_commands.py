@@ -49,4 +49,5 @@ def test_the_benchmark_agrees_with_minos_and_emcee(tmp_path):
     (found,) = json.loads(lpigd(f"bench uncertainty --problem few_rows --steps 200 --json --out {tmp_path}").stdout)[
         "results"
     ]
-    assert found["is_exact"] and found["profile"]["error"] < 0.05 and found["posterior"]["error"] < 0.3
+    assert found["profile"]["judge_miss"] is None and found["profile"]["error"] < 0.05
+    assert found["posterior"]["judge_miss"] is None and found["posterior"]["error"] < 0.3

@@ -24,6 +24,8 @@ from lpigd_dist.solver.uncertainty.posterior import PosteriorSearch, adjustment,
 from lpigd_dist.solver.uncertainty.profile import ProfileSearch
 
 WALKERS = 24
+MINOS_PASSES = 30  # MINOS takes about this many passes over the rows, times p².
+CHECKS = 20  # A corrected surrogate is compared with all rows at this many further draws.
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Entry:
     error: float  # of the worst end over its half-width, or of the worst quantile in standard deviations
     estimate: float  # what it claimed, in the same unit
     peer_calls: int
+    judge_miss: float | None  # RMS, in widened log-likelihood, of a corrected surrogate; None if all rows judged
     seconds: float  # of CPU, without the oracle's
 
 
@@ -43,7 +46,6 @@ class UncertaintyContest:
     parameters: int
     widening: float
     fit_calls: int
-    is_exact: bool  # The peers and the judge ran on all rows, and not on a corrected surrogate.
     profile: Entry
     posterior: Entry
     judge_draws: float  # effective ones
@@ -77,14 +79,18 @@ def contest(case: Case, seconds: float, steps: int, seed: int) -> UncertaintyCon
     profile, posterior = profiling.outcome(), sampling.outcome()
     ends = np.reshape([end.z[end.index] for end in profile.ends], (p, 2))
 
-    loss: peers.Loss = partial(peers.exact_loss, case)
-    began, least = time.process_time(), loss(np.tile(z, (2, 1)))[0]
-    if not (is_exact := (time.process_time() - began) / 2 * (WALKERS * steps + peers.WEIGHED) < seconds):
-        loss = _corrected(
-            loss, designs[1], np.vstack([z, *(end.z for end in profile.ends), rng.permutation(posterior.z)])
-        )
-        least = loss(z[None])[0]
-    (low, high), adjusted = case.bounds, adjustment(model)
+    exact: peers.Loss = partial(peers.exact_loss, case)
+    (low, high), adjusted, began = case.bounds, adjustment(model), time.process_time()
+    exact(np.tile(z, (2, 1)))
+    passes, draws = seconds / (time.process_time() - began) * 2, rng.permutation(np.unique(posterior.z, axis=0))
+    fits_time, corrected, miss = np.array([MINOS_PASSES * p**2, WALKERS * steps + peers.WEIGHED]) < passes, exact, None
+    if not fits_time.all():
+        corrected = _corrected(exact, designs[1], np.vstack([z, *(end.z for end in profile.ends), draws]))
+        fresh = draws[-CHECKS:]
+        misses = (exact(fresh) - corrected(fresh)) * tempering(model.information, adjusted, fresh - z)
+        miss = float(np.sqrt(np.mean(misses**2)))
+    (for_minos, minos_miss), (loss, emcee_miss) = ((exact, None) if each else (corrected, miss) for each in fits_time)
+    least = loss(z[None])[0]
 
     def posterior_loss(points: Array) -> Array:
         inside, values = ((points >= low) & (points <= high)).all(axis=1), np.full(len(points), np.inf)
@@ -96,11 +102,9 @@ def contest(case: Case, seconds: float, steps: int, seed: int) -> UncertaintyCon
     thresholds = (scipy.stats.norm.ppf(0.975) * model.widening) ** 2 / 2
     if not problem.absolute_sigma:
         thresholds = count / 2 * np.log1p((scipy.stats.t.ppf(0.975, count - p) * model.widening) ** 2 / (count - p))
-    by_minos, by_emcee, each = peers.Counted(loss), peers.Counted(posterior_loss), case.calls_for(case.lines)
+    by_minos, by_emcee, each = peers.Counted(for_minos), peers.Counted(posterior_loss), case.calls_for(case.lines)
     true_ends = peers.minos(case, by_minos, z, np.diff(ends)[:, 0] / 4, thresholds)
-    chain, share = peers.ensemble(
-        by_emcee, rng.permutation(np.unique(posterior.z, axis=0))[: max(WALKERS, 2 * p)], steps, seed
-    )
+    chain, share = peers.ensemble(by_emcee, draws[: max(WALKERS, 2 * p)], steps, seed)
     quantiles, deviations, effective = peers.weighed_quantiles(
         posterior_loss, np.vstack([rng.permutation(chain)[:4000], posterior.z]), rng
     )
@@ -114,13 +118,13 @@ def contest(case: Case, seconds: float, steps: int, seed: int) -> UncertaintyCon
         p,
         float(model.widening.max()),
         fit.calls,
-        is_exact,
         Entry(
             profile.status,
             counters[0].calls,
             float(errors[0]),
             profile.error / 1.96,
             by_minos.evaluations * each,
+            minos_miss,
             times[0],
         ),
         Entry(
@@ -129,6 +133,7 @@ def contest(case: Case, seconds: float, steps: int, seed: int) -> UncertaintyCon
             float(errors[1]),
             posterior.error,
             round(share * by_emcee.evaluations * each),
+            emcee_miss,
             times[1],
         ),
         effective,
@@ -157,7 +162,8 @@ def table(results: Sequence[UncertaintyContest]) -> str:
             (
                 *(each.problem, each.rows, each.parameters, each.widening, entry.status, entry.error, entry.estimate),
                 *(entry.calls, entry.calls / each.fit_calls, entry.peer_calls, entry.peer_calls // entry.calls),
-                *("all rows" if each.is_exact else "corrected", entry.seconds),
+                "all rows" if entry.judge_miss is None else f"corrected to {entry.judge_miss:.2g}",
+                entry.seconds,
             )
             for each, entry in entries
         ]

@@ -57,7 +57,7 @@ def minos(case: Case, loss: Loss, z: Array, errors: Array, thresholds: Array) ->
             minuit.errordef = threshold
             minuit.migrad()
         if minuit.valid:
-            found = minuit.minos(index, cl=scipy.special.erf(np.sqrt(0.5))).merrors[index]
+            found = minuit.minos(index, cl=scipy.special.erf(np.sqrt(0.5))).merrors[f"x{index}"]
             moves = np.where([found.lower_valid, found.upper_valid], [found.lower, found.upper], np.nan)
             ends[index] = z[index] + errors[index] * (minuit.values[index] + moves)
     return ends

@@ -21,6 +21,8 @@ from lpigd_dist.solver.surrogate.table import NodeTable
 from lpigd_dist.solver.trajectories import own_sites, shared_sites
 from lpigd_dist.solver.tuning import TUNING
 
+FIRST_STAGE = 100  # So many nodes are quickly learnt at once.
+
 # This makes the calls at some nodes, and gives a (lines, q, ...) table and each output's allowed error.
 Reader = Callable[[Indices], Asking[tuple[NodeTable, Array]]]
 
@@ -83,16 +85,28 @@ def nearest_sites(sites: Sites, known: Array | None) -> Indices:
     return np.unique(nearest[np.isfinite(distances)])
 
 
+def in_stages(nodes: Indices) -> list[Indices]:
+    """Ever more of these nodes. A cell is then cut while it is small, as a regression costs the cube of its nodes."""
+    stages = [np.sort(nodes)]  # Sites are in random order, so the first are a fair sample.
+    while len(stages[0]) > FIRST_STAGE:
+        stages.insert(0, stages[0][: round(len(stages[0]) / (1 + TUNING.growth))])
+    return stages
+
+
 def refined(
     sites: Sites, read: Reader, first: int, seeds: Indices, most: float = np.inf, validates: bool = True
 ) -> Asking[Interpolated]:
     """From `first` nodes and the `seeds`, and as many more as the accuracy needs, until there are `most`."""
     interpolant, points = Interpolant(sites, first, 0.0, np.random.default_rng(0)), EMPTY
-    interpolant.include(seeds)
 
     def scaled(values: Array) -> Array:
         return values.reshape(*values.shape[:3], -1) / accuracy[:, None]
 
+    for stage in in_stages(seeds):
+        interpolant.include(stage)
+        if len(stage) < len(seeds):
+            table, accuracy = yield from read(np.union1d(interpolant.wanted, seeds))
+            interpolant.learn(table, scaled, lambda _: 0.0)
     while True:
         table, accuracy = yield from read(np.union1d(interpolant.wanted, points))
         interpolant.learn(table, scaled, lambda _: 0.0)

@@ -17,7 +17,7 @@ from lpigd_dist.solver.asking import Asking, alongside
 from lpigd_dist.solver.derivatives.outputs import OracleOutputs
 from lpigd_dist.solver.evaluations import EvaluationFailed, Evaluations
 from lpigd_dist.solver.inference.error_model import ErrorModel
-from lpigd_dist.solver.inference.predict import nearest_sites
+from lpigd_dist.solver.inference.predict import in_stages, nearest_sites
 from lpigd_dist.solver.losses import LOSSES
 from lpigd_dist.solver.losses.likelihood import Likelihood, Measured
 from lpigd_dist.solver.losses.link import OutputLink
@@ -125,9 +125,10 @@ class Design:
         setting, evaluations, p = self._setting, self._evaluations, len(self.z)
         setting.sites = evaluations.sites = yield from shared_sites(evaluations, setting.method.seed)
         self._surrogate = AdaptiveSimulator(setting, self._outputs.measured)
-        self._surrogate.include(WantedNodes(nearest_sites(setting.sites, self._known)))
+        first, *stages = in_stages(known := nearest_sites(setting.sites, self._known))
+        self._surrogate.include(WantedNodes(first))
         evaluations.reason, wanted = "start: the first points around the answer", self._surrogate.wanted()
-        yield from evaluations.fetch([(wanted.values, self.z)])
+        yield from evaluations.fetch([(known := np.union1d(known, wanted.values), self.z)])
         inward = np.diag(np.sign(self.space.room(self.z)) / np.linalg.norm(self._metric, axis=0))
         mixed = self.axes @ np.linspace(1.0, 0.6, p) / np.sqrt(p)
         moves = [max(mixed, -mixed, key=lambda move: np.linalg.norm(self._metric @ (self._inside(move) - self.z)))]
@@ -142,7 +143,10 @@ class Design:
             self._points += [z for z, ok in zip(points, tame, strict=True) if ok and self._is_new(z)]
             if not (moves := [move / 3 for move, ok in zip(moves, tame, strict=True) if not ok]):
                 break
-        self._tested = wanted.values  # A change that only a few rows show is looked for at all the fit's nodes.
+        self._tested = known  # A change that only a few rows show is looked for at all the fit's nodes.
+        for stage in stages:
+            yield from self._learn_inputs(regresses=False)
+            self._surrogate.include(WantedNodes(stage))
         yield from self._learn_inputs()
 
     def add(self, points: Array) -> Asking[tuple[Array, Array]]:
