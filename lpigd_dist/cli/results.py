@@ -29,6 +29,10 @@ def predict(
     job: Annotated[Path | None, typer.Option(metavar="FILE", help="The job file, if it has moved.")] = None,
     fresh: Fresh = False,
     missing: Annotated[str | None, typer.Option(metavar="RULE", help="error or drop, as in [data].")] = None,
+    where: Annotated[
+        str | None, typer.Option(metavar="SQL", help="Only these rows, in place of the job's condition.")
+    ] = None,
+    hidden_rows: Annotated[str | None, typer.Option(metavar="RULE", help="error, drop or keep, as in [data].")] = None,
     decimal: Annotated[str | None, typer.Option(metavar="MARK", help="As in [data].")] = None,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="As in [data].")] = None,
     sheet: Annotated[str | None, typer.Option(metavar="NAME", help="As in [data].")] = None,
@@ -42,6 +46,7 @@ def predict(
 
     keys: dict[str, Any] = {"on": on or None, "workers": workers, "ca": ca, "cert": cert, "key": key}
     keys |= {"missing": missing, "decimal": decimal, "encoding": encoding, "sheet": sheet, "skip_lines": skip_lines}
+    keys |= {"where": where, "hidden_rows": hidden_rows}
     keys |= {"bands": bands, "posterior": None if posterior else False}
     out = out or (folder if folder.is_dir() else folder.parent)
     found = prediction.predict(folder, data, job=job, accuracy=accuracy, out=out, fresh=fresh, progress=True, **keys)
