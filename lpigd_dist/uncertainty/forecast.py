@@ -1,6 +1,7 @@
 """A prediction's values and bands, from a result's error model or a posterior's draws."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,8 +12,13 @@ from lpigd_dist.solver.asking import Asking
 from lpigd_dist.solver.inference.error_model import ErrorModel
 from lpigd_dist.solver.problem import Parameter, Problem
 from lpigd_dist.text import counted
-from lpigd_dist.uncertainty.groups import NO_BANDS, predict_groups
+from lpigd_dist.uncertainty.groups import row_parameters
 
+if TYPE_CHECKING:
+    from lpigd_dist.solver.uncertainty.bands import Spread
+
+NO_BANDS = "There are no bands, as the result has no estimate of its noise. If an earlier release made it, fit again."
+TOO_MANY = " A fit with very many groups keeps none."
 BANDS = ("stderr", "low", "high", "measurement_low", "measurement_high")
 
 
@@ -27,47 +33,61 @@ def forecast(
     problem: Problem, fitted: Result, accuracy: Array, has_bands: bool, draws: Array | None
 ) -> Asking[BandForecast]:
     """`problem.sigma` is NaN where a row has none of its own."""
-    from lpigd_dist.solver.inference.predict import at_start, plain_evaluations, predict
     from lpigd_dist.solver.uncertainty import bands
+    from lpigd_dist.solver.uncertainty.group_errors import GroupErrorModel
 
-    if fitted.per:
-        return BandForecast((yield from predict_groups(problem, fitted, accuracy)), {}, [NO_BANDS] * has_bands)
-    if not has_bands or fitted.error_model is None:
-        theta = np.array([fitted.parameters[parameter.name] for parameter in problem.parameters])
-        note = (
-            "There are no bands, as the result has no estimate of its noise. If an earlier release made it, fit again."
-        )
-        return BandForecast((yield from predict(problem, theta, accuracy, fitted.node_inputs)), {}, [note] * has_bands)
-    model, warnings = ErrorModel.from_dict(fitted.error_model), []
-    free = [name for name in fitted.parameters if name not in fitted.fixed]
-    parameters = tuple(_as_fitted(each, fitted, model, free) for each in problem.parameters)
-    evaluations = plain_evaluations(replace(problem, parameters=parameters, prior_covariance=None))
-    space, found = evaluations.space, (yield from at_start(evaluations, accuracy, fitted.node_inputs))
-    if draws is None:
-        spread = yield from bands.linear_spread(
-            evaluations, found, model.robust[[free.index(name) for name in space.names]], model
-        )
-        if fitted.unidentified:
-            warnings.append(f"The bands leave out what the data cannot determine: {', '.join(fitted.unidentified)}.")
-    else:
-        z = draws[:, [list(fitted.parameters).index(name) for name in space.names]]
-        low, high = model.bounds[:, [free.index(name) for name in space.names]]
-        if (z < low).any() or (z > high).any() or (z[:, space.log] <= 0).any():
-            raise JobError("Some draws lie outside the parameters' bounds. Give draws of this fit's posterior.")
-        z[:, space.log] = np.log(z[:, space.log])
-        spread = yield from bands.drawn_spread(evaluations, found, z)
-        if spread.error > 2 * bands.ACCURACY:
-            warnings.append(f"The outputs are rough in the parameters, so the bands may be off by {spread.error:.0%}.")
+    stored, kind = fitted.error_model if has_bands else None, GroupErrorModel if fitted.per else ErrorModel
+    model = None if stored is None else kind.from_dict(stored)
+    values, spread = yield from _predicted(problem, fitted, accuracy, model, draws)
+    if model is None or spread is None:
+        return BandForecast(values, {}, [NO_BANDS + TOO_MANY * bool(fitted.per)] * has_bands)
+    warnings = []
+    if draws is None and fitted.unidentified:
+        warnings.append(f"The bands leave out what the data cannot determine: {', '.join(fitted.unidentified)}.")
+    if vague := int(np.isnan(spread.stderr).any(axis=1).sum()):
+        warnings.append(f"There are no bands for {counted(vague, 'row')} whose group's values the fit left open.")
+    if spread.error > 2 * bands.ACCURACY:
+        warnings.append(f"The outputs are rough in the parameters, so the bands may be off by {spread.error:.0%}.")
     if (model.widening > 1).any():
         warnings.append("The fit's residuals are of unequal size or go together. The bands follow the robust errors.")
     sigma = np.full((1, len(model.scale)), np.nan) if problem.sigma is None else problem.sigma
     if (np.isnan(sigma) & (model.sigma[0] > 1e-9 * model.sigma[1])).any():
         warnings.append("Rows without a sigma get the band of a measurement with the fit's typical one.")
-    values = found.at_rows()
     measurement = bands.measurement_band(values, spread, np.where(np.isnan(sigma), model.sigma[1], sigma), model)
     return BandForecast(
         values, dict(zip(BANDS, (spread.stderr, spread.low, spread.high, *measurement), strict=True)), warnings
     )
+
+
+def _predicted(
+    problem: Problem, fitted: Result, accuracy: Array, model: ErrorModel | None, draws: Array | None
+) -> Asking[tuple[Array, "Spread | None"]]:
+    from lpigd_dist.solver.inference.predict import at_start, plain_evaluations
+    from lpigd_dist.solver.uncertainty import bands
+    from lpigd_dist.solver.uncertainty.group_bands import predict_groups
+    from lpigd_dist.solver.uncertainty.group_errors import GroupErrorModel
+
+    free, by_name = [name for name in fitted.parameters if name not in fitted.fixed], problem.parameters
+    problem = replace(
+        problem, parameters=tuple(_as_fitted(each, fitted, model, free) for each in by_name), prior_covariance=None
+    )
+    order = [free.index(each.name) for each in problem.parameters if not each.fixed and model]
+    if fitted.per:
+        if draws is not None:
+            raise JobError("A fit with parameters for each group has no posterior. Leave the draws out.")
+        of_groups = model.reordered(order) if isinstance(model, GroupErrorModel) else None
+        return (yield from predict_groups(problem, *row_parameters(problem, fitted), accuracy, of_groups))
+    evaluations = plain_evaluations(problem)
+    space, found = evaluations.space, (yield from at_start(evaluations, accuracy, fitted.node_inputs))
+    if model is None:
+        return found.at_rows(), None
+    if draws is None:
+        return found.at_rows(), (yield from bands.linear_spread(evaluations, found, order, model))
+    z, (low, high) = draws[:, [list(fitted.parameters).index(name) for name in space.names]], model.bounds[:, order]
+    if (z < low).any() or (z > high).any() or (z[:, space.log] <= 0).any():
+        raise JobError("Some draws lie outside the parameters' bounds. Give draws of this fit's posterior.")
+    z[:, space.log] = np.log(z[:, space.log])
+    return found.at_rows(), (yield from bands.drawn_spread(evaluations, found, z))
 
 
 def extrapolated(problem: Problem, fitted: Result, along: tuple[str, ...]) -> tuple[Mask, list[str]]:
@@ -86,9 +106,11 @@ def extrapolated(problem: Problem, fitted: Result, along: tuple[str, ...]) -> tu
     return outside, [warning] * bool(named)
 
 
-def _as_fitted(parameter: Parameter, fitted: Result, model: ErrorModel, free: list[str]) -> Parameter:
+def _as_fitted(parameter: Parameter, fitted: Result, model: ErrorModel | None, free: list[str]) -> Parameter:
+    """The job's own bounds and `log` may be absent, or have changed since."""
     name = parameter.name
-    low, high = model.bounds[:, free.index(name)] if name in free else (-np.inf, np.inf)
-    return Parameter(
-        name, fitted.parameters[name], low, high, name in model.logged, name not in free, format=parameter.format
-    )
+    plain = Parameter(name, fitted.parameters[name], fixed=name not in free, format=parameter.format, per=parameter.per)
+    if model is None or plain.fixed:
+        return plain
+    low, high = model.bounds[:, free.index(name)]
+    return replace(plain, min=low, max=high, log=name in model.logged)

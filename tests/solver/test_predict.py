@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from lpigd_dist.calls import Replies
-from lpigd_dist.solver.inference.predict import predict
+from lpigd_dist.solver.inference.predict import at_start, in_stages, plain_evaluations
 from lpigd_dist.solver.problem import Parameter, Problem
+from lpigd_dist.solver.surrogate.sites import merge_rows
 
 MODELS = {
     "smooth": lambda x: np.exp(-x[:, 0] * x[:, 1]),
@@ -13,15 +14,15 @@ MODELS = {
 
 
 def predicted(model, x, accuracy):
-    problem = Problem(x, (Parameter("gain", 1.0),), ("a", "b"), ("y",), np.full((len(x), 1), np.nan))
-    steps, replies, count = predict(problem, np.array([2.0]), np.array([accuracy])), None, 0
+    problem = Problem(x, (Parameter("gain", 2.0),), ("a", "b"), ("y",), np.full((len(x), 1), np.nan))
+    steps, replies, count = at_start(plain_evaluations(problem), np.array([accuracy]), None), None, 0
     try:
         while True:
             calls = steps.send(replies)
             count += len(calls)
             replies = Replies(calls.thetas[calls.theta_index] * model(calls.x)[:, None])
     except StopIteration as end:
-        return end.value[:, 0], count
+        return end.value.at_rows()[:, 0], count
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -37,3 +38,10 @@ def test_an_accuracy_of_zero_calls_each_distinct_row_once():
     outputs, calls = predicted(MODELS["jump"], x, 0.0)
     assert np.array_equal(outputs, 2 * MODELS["jump"](x))
     assert calls == 300
+
+
+def test_many_nodes_are_learnt_in_growing_stages():
+    sites = merge_rows(np.arange(5000.0)[:, None], (), 0)
+    sizes = [len(stage) for stage in in_stages(sites, np.arange(1000))]
+    assert sizes[0] <= 100 and sizes[-1] == 1000 and max(np.divide(sizes[1:], sizes[:-1])) < 2
+    assert len(in_stages(sites, np.arange(5000))) == 1  # No regression is needed where every site is a node.

@@ -19,15 +19,20 @@ def test_the_bands_are_the_delta_methods_and_extrapolation_is_marked(tmp_path):
     result = lpigd.fit(decay, X, y, [1.5, 0.8], sigma=sigma, on="inline")
     found = lpigd.predict(result, new, simulate=decay, sigma=np.full(300, 0.2), on="inline", out=tmp_path / "new.csv")
     jacobian = decay([new], result.theta)[:, None] * np.column_stack([np.ones(300) / result.theta[0], -new])
-    stderr = np.linalg.norm(jacobian @ result.error_model["robust"], axis=1)
-    assert found.stderr[:, 0] == pytest.approx(stderr, rel=0.05)
-    assert stderr == pytest.approx(np.sqrt(np.sum(jacobian @ result.covariance * jacobian, axis=1)), rel=0.2)
+    stderr = np.sqrt(np.sum(jacobian @ result.covariance * jacobian, axis=1))
+    assert found.stderr[:, 0] == pytest.approx(stderr, rel=0.07)
     assert (found.high - found.low)[:, 0] == pytest.approx(2 * 1.96 * stderr, rel=0.1)
     assert found.measurement_high - found.values == pytest.approx(1.96 * 0.2, rel=0.06)
     assert np.array_equal(found.extrapolated, new > 2) and "extrapolates at 100 of 300" in found.warnings[0]
     table = pl.read_csv(found.file)
     assert table["y_measurement_low"].to_numpy() == pytest.approx(found.measurement_low[:, 0])
     assert table["extrapolated"].sum() == 100
+
+
+def test_with_few_rows_the_band_is_about_students(line):
+    found = lpigd.predict(line.fit(), line.x, simulate=line.simulate, on="inline")
+    half = stats.t.ppf(0.975, 10) * np.sqrt(np.diag(line.design @ line.covariance @ line.design.T))
+    assert (found.high - found.values)[:, 0] == pytest.approx(1.07 * half, rel=0.075)
 
 
 def test_a_counts_band_is_poissons_and_a_logged_outputs_stays_positive():

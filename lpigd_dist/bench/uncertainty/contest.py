@@ -49,6 +49,7 @@ class UncertaintyContest:
     profile: Entry
     posterior: Entry
     judge_draws: float  # effective ones
+    unjudged_ends: int  # MINOS did not find these, as happens with a noisy oracle
 
 
 def at_answer(case: Case, counter: Counter) -> tuple[Problem, SimulatorSolution]:
@@ -109,7 +110,7 @@ def contest(case: Case, seconds: float, steps: int, seed: int) -> UncertaintyCon
         posterior_loss, np.vstack([rng.permutation(chain)[:4000], posterior.z]), rng
     )
     errors = (
-        np.max(np.abs(ends - true_ends) / (np.diff(true_ends) / 2)),
+        np.nanmax(np.abs(ends - true_ends) / (np.diff(ends) / 2)),
         np.max(np.abs(np.quantile(posterior.z, QUANTILES, axis=0) - quantiles) / deviations),
     )
     return UncertaintyContest(
@@ -137,6 +138,7 @@ def contest(case: Case, seconds: float, steps: int, seed: int) -> UncertaintyCon
             times[1],
         ),
         effective,
+        int(np.isnan(true_ends).sum()),
     )
 
 
@@ -170,4 +172,5 @@ def table(results: Sequence[UncertaintyContest]) -> str:
 
     header = "{}|rows|p|widened|status|error|claimed|calls|fits' worth|{}|times fewer|judged on|CPU s"
     parts = (("profile", "MINOS"), ("posterior", "emcee"))
-    return "\n\n".join(text_table(header.format(which, peer), lines(which)) for which, peer in parts)
+    notes = [f"MINOS missed {each.unjudged_ends} of {each.problem}'s ends." for each in results if each.unjudged_ends]
+    return "\n\n".join([*(text_table(header.format(which, peer), lines(which)) for which, peer in parts), *notes])

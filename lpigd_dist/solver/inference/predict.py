@@ -1,7 +1,7 @@
 """A simulator's outputs at every row for one theta, from as few calls as the accuracy allows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import scipy
@@ -39,13 +39,6 @@ class Interpolated:
         return values
 
 
-def predict(problem: Problem, theta: Array, accuracy: Array, known: Array | None = None) -> Asking[Array]:
-    """(n, q) outputs, with a root mean square error below `accuracy` (q,). At 0, every distinct row is called."""
-    fixed = (replace(entry, start=value, fixed=True) for entry, value in zip(problem.parameters, theta, strict=True))
-    evaluations = plain_evaluations(replace(problem, parameters=tuple(fixed)))
-    return (yield from at_start(evaluations, accuracy, known)).at_rows()
-
-
 def plain_evaluations(problem: Problem) -> Evaluations:
     """A table of the outputs as the oracle returns them."""
     link = OutputLink.of(LOSSES["squared"], (), len(problem.outputs))
@@ -53,7 +46,7 @@ def plain_evaluations(problem: Problem) -> Evaluations:
 
 
 def at_start(evaluations: Evaluations, accuracy: Array, known: Array | None) -> Asking[Interpolated]:
-    """The values at the parameters' starts.
+    """The values at the parameters' starts, with an RMS error below `accuracy` (q,). At 0, every site is called.
 
     `known` has the inputs of the fit's nodes. They mark the features that it found, so the nearest rows are called.
     """
@@ -85,31 +78,43 @@ def nearest_sites(sites: Sites, known: Array | None) -> Indices:
     return np.unique(nearest[np.isfinite(distances)])
 
 
-def in_stages(nodes: Indices) -> list[Indices]:
+def in_stages(sites: Sites, nodes: Indices) -> list[Indices]:
     """Ever more of these nodes. A cell is then cut while it is small, as a regression costs the cube of its nodes."""
     stages = [np.sort(nodes)]  # Sites are in random order, so the first are a fair sample.
-    while len(stages[0]) > FIRST_STAGE:
+    while len(stages[0]) > FIRST_STAGE and len(nodes) < TUNING.nearly_all * len(sites):
         stages.insert(0, stages[0][: round(len(stages[0]) / (1 + TUNING.growth))])
     return stages
 
 
 def refined(
-    sites: Sites, read: Reader, first: int, seeds: Indices, most: float = np.inf, validates: bool = True
+    sites: Sites,
+    read: Reader,
+    first: int,
+    seeds: Indices,
+    most: float = np.inf,
+    validates: bool = True,
+    noise: Array | float = 0.0,
 ) -> Asking[Interpolated]:
-    """From `first` nodes and the `seeds`, and as many more as the accuracy needs, until there are `most`."""
+    """From `first` nodes and the `seeds`, and as many more as the accuracy needs, until there are `most`.
+
+    `noise` (q,) is the norm of the oracle's own error in each line of the table.
+    """
     interpolant, points = Interpolant(sites, first, 0.0, np.random.default_rng(0)), EMPTY
 
     def scaled(values: Array) -> Array:
         return values.reshape(*values.shape[:3], -1) / accuracy[:, None]
 
-    for stage in in_stages(seeds):
+    def noise_at(nodes: Indices) -> float:
+        return float(np.linalg.norm(noise / accuracy) * np.sqrt(len(sites.lines(nodes)) / len(nodes)))
+
+    for stage in in_stages(sites, seeds):
         interpolant.include(stage)
         if len(stage) < len(seeds):
             table, accuracy = yield from read(np.union1d(interpolant.wanted, seeds))
-            interpolant.learn(table, scaled, lambda _: 0.0)
+            interpolant.learn(table, scaled, noise_at)
     while True:
         table, accuracy = yield from read(np.union1d(interpolant.wanted, points))
-        interpolant.learn(table, scaled, lambda _: 0.0)
+        interpolant.learn(table, scaled, noise_at)
         if len(interpolant.piecewise.nodes) >= most:
             break
         ratios = interpolant.check(table, scaled, 1.0) * TUNING.sharp_margin / np.sqrt(sites.line_start[-1])

@@ -31,11 +31,13 @@ from lpigd_dist.solver.surrogate.table import NodeTable
 from lpigd_dist.solver.trajectories import own_sites, shared_sites
 from lpigd_dist.solver.tuning import TUNING
 from lpigd_dist.solver.uncertainty.deviance import Deviance
+from lpigd_dist.solver.uncertainty.noise import OracleNoise
 from lpigd_dist.solver.uncertainty.response import Response
 from lpigd_dist.solver.uncertainty.surface import Criterion, Surface
 from lpigd_dist.solver.uncertainty.tuning import (
     FAR_LOGARITHM,
     FAR_RATIO,
+    LEGIBLE,
     NEGLIGIBLE,
     RELATIVE_SHIFT,
     WILD,
@@ -96,6 +98,7 @@ class Design:
         alone = np.divide(1.0, lengths, out=np.zeros(len(z)), where=lengths > 0)  # The others are held for this error.
         sizes = np.where(space.log, 1.0, np.maximum(np.abs(z), np.minimum(10 * alone, space.high - space.low)))
         sizes = np.minimum(np.where(sizes > 0, sizes, 1.0), space.high - space.low)
+        self._sizes, self._stretch, self._longest = sizes, 1.0, 1.0
         self._knees = np.where(space.log, 0.0, sizes / 30)
         self._metric = np.vstack([root / self.model.widening.min(), np.diag(2 / sizes)])
         _, stiffness, directions = np.linalg.svd(self._metric * sizes, full_matrices=False)
@@ -125,14 +128,23 @@ class Design:
         setting, evaluations, p = self._setting, self._evaluations, len(self.z)
         setting.sites = evaluations.sites = yield from shared_sites(evaluations, setting.method.seed)
         self._surrogate = AdaptiveSimulator(setting, self._outputs.measured)
-        first, *stages = in_stages(known := nearest_sites(setting.sites, self._known))
+        first, *stages = in_stages(setting.sites, known := nearest_sites(setting.sites, self._known))
         self._surrogate.include(WantedNodes(first))
-        evaluations.reason, wanted = "start: the first points around the answer", self._surrogate.wanted()
+        evaluations.reason, wanted = "start: the values at the answer", self._surrogate.wanted()
         yield from evaluations.fetch([(known := np.union1d(known, wanted.values), self.z)])
         inward = np.diag(np.sign(self.space.room(self.z)) / np.linalg.norm(self._metric, axis=0))
         mixed = self.axes @ np.linspace(1.0, 0.6, p) / np.sqrt(p)
         moves = [max(mixed, -mixed, key=lambda move: np.linalg.norm(self._metric @ (self._inside(move) - self.z)))]
-        moves += [*(2 * self.axes.T), *(-2 * self.axes.T), *inward[~self.space.free(self.z)]]
+        noise = yield from OracleNoise.measure(evaluations, wanted.jacobians, moves[0])
+        self._outputs.measured_noise = noise.typical(self._outputs.root(noise.lines))
+        self._outputs.noise_level = self._outputs.level(self.z)
+        evaluations.reason = "start: the first points around the answer"
+        # Near points would show little but a noisy oracle's noise, so the regression then works inward from far ones.
+        longest = TUNING.longest_probe / np.abs(self.axes / self._sizes[:, None]).max(axis=0)
+        radii = np.maximum(np.minimum(LEGIBLE * noise.share, longest), 2.0)
+        self._stretch, axes = float(radii.min()) / 2, (self.axes * radii).T
+        self._longest = float(radii.max()) / 2
+        moves = [moves[0] * self._stretch, *axes, *-axes, *inward[~self.space.free(self.z)]]
         for _ in range(MOST_RETREATS):
             points = [self._inside(move) for move in moves]
             worked = yield from self._call(points, wanted.jacobians)
@@ -189,7 +201,7 @@ class Design:
 
     @property
     def _wild(self) -> float:
-        return float(WILD * (np.sqrt(len(self.z)) + 2) * self.model.widening.max())
+        return float(WILD * (np.sqrt(len(self.z)) + 2) * max(self.model.widening.max(), self._longest))
 
     def _inside(self, move: Array) -> Array:
         """The point within the bounds that is the fewest standard errors from the end of this move."""
@@ -258,6 +270,7 @@ class Design:
         """The principal changes, together as large as a Jacobian in standard errors. `lengths` are the |Δ|."""
         changes, importance, p = self._changes(), self._importance(), len(self.z)
         relevance = np.minimum(self._wild / WILD / (lengths + 1e-300), 1.0) ** 2
+        relevance *= np.minimum(lengths / (self._stretch - 1 + 1e-9), 1.0) ** 2
         weights = relevance / np.maximum(lengths, 1.0) * np.sqrt(p / np.sum(relevance[1:] ** 2))
         flat = (changes.data * importance[:, None] * weights).reshape(-1, len(weights))
         mix = weights[:, None] * np.linalg.svd(flat, full_matrices=False)[2][: 2 * p].T

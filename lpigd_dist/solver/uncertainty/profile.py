@@ -19,6 +19,7 @@ from lpigd_dist.solver.uncertainty.design import Design
 from lpigd_dist.solver.uncertainty.tuning import INPUT_GOAL, PARAMETER_GOAL, TOLERANCE
 
 MOST_ROUNDS = 60
+PATIENCE = 4  # After this many rounds, ends that are within the tolerance are not improved further.
 CURVE_POINTS = 8  # This many are found on each side.
 DIFFERENCE = 1e-4  # This is the step of the surrogate's own differences, in standard errors.
 CONFIRMED = 0.15  # An end counts as called if it has since moved by less than this share of its distance.
@@ -63,9 +64,10 @@ class ProfileSearch:
         design, goal = self._design, INPUT_GOAL
         yield from design.start()
         yield from design.refine(goal)
-        for _ in range(MOST_ROUNDS):
+        for done in range(MOST_ROUNDS):
             self._locate()
-            points = self._wanted_points()
+            # An oracle's noise sets a floor, below which further points do not bring the error.
+            points = [] if done >= PATIENCE and self._is_within(0.9 * TOLERANCE) else self._wanted_points()
             if points and not design.is_spent:
                 self._called |= {(end.index, end.side): end.z[end.index] for end in self._ends if self._is_due(end)}
                 if len((yield from design.add(np.array(points)))[0]):
@@ -76,8 +78,7 @@ class ProfileSearch:
             if not (yield from design.refine(goal)):
                 break
         self._locate()
-        confirmed = all(map(self._is_confirmed, self._ends))
-        self._status = "converged" if confirmed and self._error <= TOLERANCE else "stalled"
+        self._status = "converged" if self._is_within(TOLERANCE) else "stalled"
 
     def unsure_ends(self, share: float) -> list[Array]:
         """The surrogate's present ends at which its error is at least this share of the threshold."""
@@ -108,6 +109,9 @@ class ProfileSearch:
     @property
     def _least_gain(self) -> float:
         return LOWER * float(self._design.model.widening.min()) ** 2
+
+    def _is_within(self, tolerance: float) -> bool:
+        return all(map(self._is_confirmed, self._ends)) and self._error <= tolerance
 
     def _is_confirmed(self, end: End) -> bool:
         called, value = self._called.get((end.index, end.side), np.nan), end.z[end.index]
