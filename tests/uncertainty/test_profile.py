@@ -123,3 +123,18 @@ def test_rows_that_the_fit_dropped_stay_out(line):
     x, y = np.r_[line.x, 2], np.r_[line.y, 0]
     found = lpigd.profile(lpigd.fit(failing, x, y, {"a": 0.5, "b": 1.0}, on="inline", failed_rows="drop"))
     assert found.intervals["b"] == pytest.approx(lpigd.profile(line.fit()).intervals["b"], abs=0.005)
+
+
+def test_ends_that_are_followed_by_calls_alone_are_the_surrogates(monkeypatch):
+    x = np.linspace(0.5, 7, 12)
+    y = 20 * (1 - np.exp(-0.4 * x)) + np.resize([1.5, -1.5, -1.5, 1.5], 12)
+    parameters = {"most": {"start": 15}, "rate": {"start": 0.5, "max": 0.51}}
+    result = lpigd.fit(lambda x, theta: theta[0] * (1 - np.exp(-theta[1] * x[0])), x, y, parameters, on="inline")
+    usual = lpigd.profile(result)
+    monkeypatch.setattr("lpigd_dist.solver.uncertainty.profile.PATIENCE", 0)
+    monkeypatch.setattr("lpigd_dist.solver.uncertainty.profile.HOPELESS", 0.0)
+    direct = lpigd.profile(result)
+    assert direct.status == "converged" and "lowest calls" in direct.message
+    assert direct.ends == usual.ends == {"most": ["closed", "closed"], "rate": ["closed", "bound"]}
+    for name, ends in usual.intervals.items():
+        assert direct.intervals[name] == pytest.approx(ends, abs=0.025 * np.ptp(ends))

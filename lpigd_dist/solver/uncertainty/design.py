@@ -47,6 +47,7 @@ from lpigd_dist.solver.uncertainty.tuning import (
 MOST_PARAMETERS = 30  # The regression and the chains take too long for more.
 MOST_POINTS = 700  # A regression costs the cube of its points.
 MOST_RETREATS = 6  # A first point that has been shortened so often, to a third each time, will not work at all.
+VAST = 10.0  # A likelihood that is widened by more reaches far beyond where a model is nearly linear.
 LEAST_FREEDOM = 5.0  # One of several scales that has fewer degrees of freedom could be fitted away.
 
 
@@ -121,6 +122,8 @@ class Design:
     def obstacle(self) -> str:
         if self.failure:
             return "the oracle fails at parameters that the data allows; mend that, or set bounds"
+        if self.model.widening.max() > VAST:
+            return "the robust errors allow more than the surrogate can cover; --plain (robust=False) leaves them out"
         return "the outputs are too rough in the parameters, or too noisy"
 
     def start(self) -> Asking[None]:
@@ -179,6 +182,20 @@ class Design:
             else self.surprise
         )
         return np.r_[misses, lost], np.r_[expected, np.ones(len(lost))]
+
+    def works(self, points: list[Array]) -> Asking[bool]:
+        """Call at these points, which the regression is not told of."""
+        self._evaluations.reason = "refine: each end is followed by calls of its own"
+        return all((yield from self._call(points, self._nodes)))
+
+    def deviance_at(self, points: list[Array]) -> Deviance:
+        """Of the answer, and then of these points that have been called."""
+        shards = self._weights.rows(self._evaluations[self.z].values, self._changes([self.z, *points]))
+        return Deviance.of(self._likelihood, self._outputs.measured, self._pooling, shards)
+
+    def criterion_at(self, z: Array) -> float:
+        deviance = self.deviance_at([z])
+        return float(self.criterion(deviance, deviance.columns[1:], z[None])[0])
 
     def refine(self, goal: float) -> Asking[bool]:
         """Add nodes until the `input_error` is within the goal and has been validated. True if that took any."""
@@ -262,13 +279,13 @@ class Design:
                 "The outputs jump at the least change of the parameters, so the likelihood cannot be followed."
             )
 
-    def _changes(self) -> NodeTable:
+    def _changes(self, points: list[Array]) -> NodeTable:
         lines = self._evaluations.sites.lines(self._nodes)
-        return NodeTable(lines, np.stack([self._change(z, lines) for z in self._points], axis=-1))
+        return NodeTable(lines, np.stack([self._change(z, lines) for z in points], axis=-1))
 
     def _data(self, lengths: Array) -> SimulatorData:
         """The principal changes, together as large as a Jacobian in standard errors. `lengths` are the |Δ|."""
-        changes, importance, p = self._changes(), self._importance(), len(self.z)
+        changes, importance, p = self._changes(self._points), self._importance(), len(self.z)
         relevance = np.minimum(self._wild / WILD / (lengths + 1e-300), 1.0) ** 2
         relevance *= np.minimum(lengths / (self._stretch - 1 + 1e-9), 1.0) ** 2
         weights = relevance / np.maximum(lengths, 1.0) * np.sqrt(p / np.sum(relevance[1:] ** 2))
@@ -290,8 +307,7 @@ class Design:
     def _reduce(self, regresses: bool = True) -> None:
         """Pass over the rows, and regress what that gives on the points."""
         while True:
-            shards = self._weights.rows(self._evaluations[self.z].values, self._changes())
-            deviance = Deviance.of(self._likelihood, self._outputs.measured, self._pooling, shards)
+            deviance = self.deviance_at(self._points[1:])
             # The first points stay, since nothing else spans the parameters.
             tame = (deviance.lengths < self._wild) | (np.arange(len(self._points)) <= 2 * len(self.z) + 1)
             if tame.all():

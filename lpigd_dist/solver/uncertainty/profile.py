@@ -14,12 +14,14 @@ import numpy as np
 import scipy
 
 from lpigd_dist.calls import Array, Indices
-from lpigd_dist.solver.asking import Asking
+from lpigd_dist.solver.asking import Asking, alongside
 from lpigd_dist.solver.uncertainty.design import Design
+from lpigd_dist.solver.uncertainty.direct import DirectSearch
 from lpigd_dist.solver.uncertainty.tuning import INPUT_GOAL, PARAMETER_GOAL, TOLERANCE
 
 MOST_ROUNDS = 60
 PATIENCE = 4  # After this many rounds, ends that are within the tolerance are not improved further.
+HOPELESS = 0.05  # If the typical end's error is then still this share of the threshold, the surrogate is given up.
 CURVE_POINTS = 8  # This many are found on each side.
 DIFFERENCE = 1e-4  # This is the step of the surrogate's own differences, in standard errors.
 CONFIRMED = 0.15  # An end counts as called if it has since moved by less than this share of its distance.
@@ -58,6 +60,7 @@ class ProfileSearch:
         self.heights = 2 * self._thresholds / design.model.widening**2  # Each curve's interval ends there.
         self._ends: list[End] = []
         self._called: dict[tuple[int, int], float] = {}  # Each end was last called at this z_i.
+        self._direct: list[tuple[Array, float]] = []  # Once the surrogate is given up, each call's z and criterion.
         self._status: Literal["converged", "stalled", "running"] = "running"
 
     def run(self) -> Asking[None]:
@@ -66,6 +69,8 @@ class ProfileSearch:
         yield from design.refine(goal)
         for done in range(MOST_ROUNDS):
             self._locate()
+            if done >= PATIENCE and self._is_hopeless:
+                return (yield from self._follow_directly())
             # An oracle's noise sets a floor, below which further points do not bring the error.
             points = [] if done >= PATIENCE and self._is_within(0.9 * TOLERANCE) else self._wanted_points()
             if points and not design.is_spent:
@@ -79,6 +84,31 @@ class ProfileSearch:
                 break
         self._locate()
         self._status = "converged" if self._is_within(TOLERANCE) else "stalled"
+
+    @property
+    def _is_hopeless(self) -> bool:
+        doubts = self._design.surface.deviation(np.array([end.z for end in self._ends]))
+        shares = doubts / self._thresholds[[end.index for end in self._ends]]
+        return bool(np.median(shares) > HOPELESS) and not self._design.failure
+
+    def _follow_directly(self) -> Asking[None]:
+        design = self._design
+        yield from design.refine(INPUT_GOAL)
+        called = list(zip(design.surface.points, design.surface.observed.tolist(), strict=True))
+        self._best, self._floor = min(called, key=lambda each: each[1])
+        sides = [(end.index, end.side) for end in self._ends]
+        searches = (
+            DirectSearch(design, index, side, self._floor + self._thresholds[index], self._thresholds[index], called)
+            for index, side in sides
+        )
+        found = dict(zip(sides, (yield from alongside([each.run() for each in searches])), strict=True))
+        self._ends, self._direct = [], called
+        for (index, side), (z, left) in found.items():
+            half, at = abs(z[index] - found[index, -side][0][index]) / 2 + 1e-300, ((side + 1) // 2, index)
+            kind: Kind = "closed" if z[index] != design.far[at] else "open" if design.unbounded[at] else "bound"
+            errors = self._quantile * min(left / half, 2.0), design.input_error * (kind == "closed")
+            self._ends.append(End(index, side, z, kind, errors, None))
+        self._status = "converged" if self._error <= TOLERANCE else "stalled"
 
     def unsure_ends(self, share: float) -> list[Array]:
         """The surrogate's present ends at which its error is at least this share of the threshold."""
@@ -96,10 +126,11 @@ class ProfileSearch:
         message = f"Every end is within an estimated {share}."
         if self._status != "converged":
             message = f"An end may be off by {share}" + f": {self._design.obstacle}" * (self._status == "stalled") + "."
-        lowest = int(surface.observed.argmin())
-        gain = float(surface.observed[0] - surface.observed[lowest])
-        lower = (surface.points[lowest], gain) if gain > self._least_gain else None
-        curves = {int(index): self._curve(index) for index in self._indices}
+        z, lowest = min(self._direct or zip(surface.points, surface.observed, strict=True), key=lambda each: each[1])
+        lower = (z, gain) if (gain := float(surface.observed[0] - lowest)) > self._least_gain else None
+        curve = self._lowest_calls if self._direct else self._curve
+        curves = {int(index): curve(index) for index in self._indices}
+        message += " The curves join the lowest calls, and may lie too high." * bool(self._direct)
         return Profiles(self._status, message, self._ends, curves, self._error, lower)
 
     @property
@@ -255,6 +286,14 @@ class ProfileSearch:
         if design.space.log[index] and side > 0:  # In natural units the upper end moves further than its logarithm.
             half = min(half, -np.expm1(-2 * half) / 2)
         return float(fall / (abs(step) + 1e-300) * half)
+
+    def _lowest_calls(self, index: int) -> Array:
+        """The calls within the interval that none further out lies below."""
+        low, high = (end.z[index] for end in self._ends if end.index == index)
+        places, values = np.transpose(sorted((z[index], value) for z, value in self._direct if low <= z[index] <= high))
+        kept = (values == np.minimum.accumulate(values)) | (values == np.minimum.accumulate(values[::-1])[::-1])
+        rise = np.maximum(values - self._floor, 0.0) * 2 / self._design.model.widening[index] ** 2
+        return np.column_stack([places, rise])[kept]
 
     def _curve(self, index: int) -> Array:
         design, found = self._design, [self._best]
