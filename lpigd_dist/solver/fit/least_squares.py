@@ -79,7 +79,8 @@ class LeastSquares(Objective[Quadratic]):
         if self._is_cramped() and (self._restarted is None or model.moved(self._restarted, model.gradient) > 1):
             self._restarted, self.jumps = self.z, False
             self._cuts.clear()
-            self.jacobians.restart(self.jacobians.sizes)
+            own = ParameterSizes.of(self.space, self.z)
+            self.jacobians.restart(self.jacobians.sizes.measured(self.resized, own.least, own.origin))
             return True
         self._exploring = True
         moved, self._exploring = (yield from LongSteps(self).take()), False

@@ -115,7 +115,8 @@ class LongSteps:
         for j in (j for j in found if found[j] and not objective.revived[j]):
             objective.revived[j] = True
             trials = yield from alongside([objective.trial(point) for point in found[j]])
-            if trial := min(filter(None, trials), key=lambda each: each.rise, default=None):
+            trial = min(filter(None, trials), key=lambda each: each.rise, default=None)
+            if trial and trial.rise < TUNING.wild_rise**2 * abs(self._model.loss):
                 return self._jump(trial)
         # Each of several may act only faintly until the others have moved too, as a line's height and width do.
         if found or (self._faint and weak.sum() > 1):

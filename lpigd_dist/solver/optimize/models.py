@@ -132,9 +132,13 @@ class Quadratic(LocalModel):
 
     @cached_property
     def pinned(self) -> Mask:
-        """The parameters that a bound holds back by over a standard error, so that no error can free them."""
-        push = (self.gradient + self.root.T @ (self.root @ self.newton)) * np.linalg.norm(self.axes.whiten, axis=1)
-        return self.space.held(self.z, push * (np.abs(push) > 1))
+        """The parameters that a bound holds back so hard that no error can free them.
+
+        The push has to exceed a standard error, and what an error in the parameter's own column could make of it.
+        """
+        push = self.gradient + self.root.T @ (self.root @ self.newton)
+        hard = np.abs(push) * np.linalg.norm(self.axes.whiten, axis=1) > 1
+        return self.space.held(self.z, push * (hard & (np.abs(push) > TUNING.far_jacobian_error * self.axes.lengths)))
 
     @cached_property
     def whiten(self) -> Array:
