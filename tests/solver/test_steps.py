@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.optimize import lsq_linear
 
-from lpigd_dist.solver.optimize.gauss_newton import next_radius, trust_region_step
+from lpigd_dist.solver.optimize.gauss_newton import next_limits, next_radius, trust_region_step
 from lpigd_dist.solver.optimize.lbfgs import two_loop
 from lpigd_dist.solver.optimize.models import Quadratic
 from lpigd_dist.solver.problem import Parameter, Prior
@@ -87,3 +87,9 @@ def test_correlated_priors_have_the_inverse_of_their_covariance_for_a_hessian():
     precision = np.linalg.pinv(covariance + np.diag([0, 0, 0.25, 0]))
     assert space.prior_rows.T @ space.prior_rows == pytest.approx(precision)
     assert space.prior_gradient(space.start) == pytest.approx(precision @ [2.0, 0.0, 3.0, 4.0])
+
+
+def test_only_the_parameter_that_swings_loses_its_share_of_the_region_until_it_holds_its_course():
+    limits = next_limits(np.ones(3), np.array([1.0, 0.1, 1.0]), np.array([-1.0, -1.0, 1.0]), gain=0.3)
+    assert limits == pytest.approx([1 / 3, 1, 1])
+    assert next_limits(limits, np.ones(3), np.ones(3), gain=1.0) == pytest.approx([1 / 2, 1, 1])

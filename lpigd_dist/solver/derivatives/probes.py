@@ -34,6 +34,7 @@ class Geometry:
     def stencil(self, moves: Array, live: Mask) -> Stencil:
         return Stencil(moves[:, live], self.metric[live], self.noise**2 / self.roughness)
 
+    @np.errstate(over="ignore")  # Without any curvature a length is infinite, until it is cut to size.
     def lengths(self, directions: Array, goal: float) -> Array:
         """For probes along the lines of `directions`, whose bias leaves room in an error of `goal`."""
         power, bias = TUNING.kernel_power, self.roughness * remainder_variance(directions @ self.metric) + 1e-300
@@ -66,6 +67,7 @@ def probing_axes(root: Array, noise: Array, chosen: Mask) -> Array:
     return axes
 
 
+@np.errstate(over="ignore")  # A direction in which no point lies has an infinite variance, and comes first.
 def best_probes(
     stencil: Stencil, geometry: Geometry, space: Space, z: Array, live: Mask, goal: float, most: int
 ) -> list[Array]:

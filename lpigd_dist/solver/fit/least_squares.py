@@ -77,6 +77,7 @@ class LeastSquares(Objective[Quadratic]):
         self.careful, model = False, self.iterate.model
         # Short steps fail, and seem to meet a kink, also where the sizes or the old differences have gone wrong.
         if self._is_cramped() and (self._restarted is None or model.moved(self._restarted, model.gradient) > 1):
+            yield from self.measure_noise()
             self._restarted, self.jumps = self.z, False
             self._cuts.clear()
             own = ParameterSizes.of(self.space, self.z)
@@ -250,7 +251,7 @@ class LeastSquares(Objective[Quadratic]):
         """Whether the plain step is too long to ignore, and yet a kink or a tiny trust region holds it back."""
         assert self.summed
         model = self.summed.model
-        held = self._cuts or (self.radius < 10 * TUNING.first_step and model.damped_root is not model.root)
+        held = self._cuts or self.radius < min(10 * TUNING.first_step, np.linalg.norm(model.newton / model.sizes))
         return bool(held and model.distance > self.tolerance())
 
     def _node_data(self, linearisation: Linearisation) -> SimulatorData:

@@ -48,6 +48,16 @@ def next_radius(radius: float, length: float, gain: float) -> float:
     return min(max(radius, TUNING.radius_change * length), TUNING.longest_step) if gain > GOOD else radius
 
 
+def next_limits(limits: Array, move: Array, before: Array, gain: float) -> Array:
+    """Each parameter's share of the region, after a `move` in units of that share.
+
+    Large residuals can curve the loss in one parameter far more than the model knows. That parameter then swings to
+    and fro, and would keep the region small for all the others.
+    """
+    swings = (move * before < 0) & (np.abs(move) > np.linalg.norm(move) / 2) & (gain < GOOD)
+    return np.where(swings, limits / TUNING.radius_change, np.minimum(limits * np.where(move * before > 0, 1.5, 1), 1))
+
+
 class GaussNewton(Optimizer):
     quadratic, most_steps = True, 3000
 
@@ -60,12 +70,14 @@ class GaussNewton(Optimizer):
         self.radius, self._failures = FIRST_RADIUS, 0
         self._crossing: Mask = np.zeros(1, bool)
         self._walls: tuple[Array, Array] | None = None
+        self._last_move, self._limits = np.zeros(1), np.ones(1)
 
     def reset(self) -> None:
         self.radius = max(self.radius, FIRST_RADIUS / 10)
 
     def step(self, model: LocalModel, trials: Trials) -> Asking[TrialStep | None]:
         assert isinstance(model, Quadratic)
+        model = replace(model, sizes=model.sizes * self._limits) if self._limits.min() < 1 else model
         walls, self._walls = self._walls, None
         move = trust_region_step(model, self.radius, walls)
         z = model.space.snapped(model.z + (move := self._guarded(model, move) if walls is None else move))
@@ -94,6 +106,9 @@ class GaussNewton(Optimizer):
         gain = (model.slack(move) - trial.rise) / predicted if trial else -np.inf
         self.radius = next_radius(self.radius, length, gain)
         self._crossing = self._crossing & (gain > ENOUGH)
+        if gain > ENOUGH:
+            self._limits = next_limits(self._limits, move / model.sizes, self._last_move, gain)
+            self._last_move = move
         return trial if gain > ENOUGH else replace(trial or refusal, steps=0)
 
     def _guarded(self, model: Quadratic, move: Array) -> Array:
