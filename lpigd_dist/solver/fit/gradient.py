@@ -16,6 +16,7 @@ from lpigd_dist.solver.derivatives.noise import measure_noise
 from lpigd_dist.solver.evaluations import LARGEST, EvaluationFailed, Evaluations
 from lpigd_dist.solver.fit.exploration import other_decades, other_rows
 from lpigd_dist.solver.fit.objective import Iterate, Objective
+from lpigd_dist.solver.fit.warm_start import earlier_stencil
 from lpigd_dist.solver.grid.surrogate import GridGradients
 from lpigd_dist.solver.inference.solution import Evidence
 from lpigd_dist.solver.optimize.models import PrincipalAxes, Scatter
@@ -59,8 +60,13 @@ class GradientObjective(Objective[Scatter]):
         self._cheapest: GradientWeights | None = None  # These are the first weights that were good enough for one.
         self._data: GradientData | None = None
         self._failed = ""
+        self._earlier: list[Array] = []  # An earlier fit has called its Hessian's nodes at these points.
         self._stepped = False  # Rows' gradients stay the same as theta moves, until they jump, as a quantile's do.
         self._seen, self._repeats = set[int](), 0  # So many trials in a row have given only gradients seen before.
+
+    def take_over(self) -> None:
+        self._earlier, nodes = earlier_stencil(self.evaluations, self.z, len(self.z) + 1)
+        self.surrogate.include(WantedNodes(nodes))
 
     def accept(self, trial: TrialStep) -> None:
         self._moves.append((trial.z - self.z, trial.gradient - self.iterate.model.gradient))
@@ -173,6 +179,9 @@ class GradientObjective(Objective[Scatter]):
         model, errors = yield from self._model_at(self.z)
         self._hessian = self._hessian if self._hessian and self._hessian.share == self._weights.share else None
         self.iterate = Iterate(model, self._weights, errors, self.z, model.distance)
+        if self._earlier and self._steers and errors.total < 2 * self._precise and not errors.sharp:
+            self._adopt_hessian(model)
+        self._earlier = []
         error = np.hypot(errors.total, model.distance / (2 + 6 * self.setting.eagerness))
         if error > 4 * self._precise or self._weights.share < 1 or self._stepped:
             self._cheapest = None
@@ -263,9 +272,7 @@ class GradientObjective(Objective[Scatter]):
             ) - weights.gradient(self.evaluations[z].values)
             sized = np.linalg.norm(changes @ hessian_axes(model).T, axis=1)
             good = precise and TUNING.first_step**2 < sized.min() and sized.max() < 1
-            self._hessian = MeasuredHessian(
-                z, from_changes(moves, changes) + self.space.prior_rows.T @ self.space.prior_rows, good, weights.share
-            )
+            self._hessian = self._from_changes(z, moves, changes, good, weights)
         assert self._data
         found = self._weights.for_trial(replace(self._data, values=self.evaluations[z].values)).gradient(
             self.evaluations[z].values
@@ -278,6 +285,22 @@ class GradientObjective(Objective[Scatter]):
             self._stepped = True
             self.surrogate.include(WantedNodes(np.arange(len(setting.sites))))
         return TrialStep(z, float((model.gradient + found) @ (z - model.z) / 2), found)
+
+    def _adopt_hessian(self, model: Scatter) -> None:
+        """From the earlier fit's points, if the near ones span every direction."""
+        weights, tables = self._weights, [self.evaluations[z] for z in (self.z, *self._earlier)]
+        tables = [each for each in tables if each.values.holds(weights.nodes).all()]
+        moves, changes = np.array([(each.z, weights.gradient(each.values)) for each in tables]).transpose(1, 0, 2)
+        moves, changes = moves - moves[0], changes - changes[0]
+        near = np.linalg.norm(changes @ model.whiten, axis=1) < 3 * self._precise
+        if np.linalg.matrix_rank(changes[near] @ model.whiten, TUNING.first_step / 10) == len(self.z):
+            self._hessian = self._from_changes(self.z, moves[near], changes[near], True, weights)
+
+    def _from_changes(
+        self, z: Array, moves: Array, changes: Array, precise: bool, weights: GradientWeights
+    ) -> MeasuredHessian:
+        prior = self.space.prior_rows
+        return MeasuredHessian(z, from_changes(moves, changes) + prior.T @ prior, precise, weights.share)
 
     def _last_step(self, model: Scatter) -> tuple[Array, float]:
         """Newton's step needs no call if the Hessian has foreseen the last move, and no bound gets in the way."""
@@ -302,7 +325,7 @@ class GradientObjective(Objective[Scatter]):
             if hessian
             else np.inf
         )
-        return bool(hessian and hessian.precise and moved <= 3 * self._precise)
+        return bool(hessian and hessian.precise and moved <= 8 * self._precise)
 
     def _stiffness(self) -> float:
         """The Hessian over the scatter, along the last move. It is 1 for a log-likelihood."""

@@ -54,7 +54,7 @@ class LeastSquares(Objective[Quadratic]):
         self._step: Array | None = None  # This led here, if it was the model's whole step.
 
     def take_over(self) -> None:
-        points, nodes = earlier_stencil(self.evaluations, self.z)
+        points, nodes = earlier_stencil(self.evaluations, self.z, len(self.z) + 2)
         self.surrogate.include(WantedNodes(self.evaluations.called(self.z), nodes))
         self._noise_measured_at = max(len(nodes), self._noise_measured_at)
         if isinstance(self.jacobians, Differences) and len(nodes):

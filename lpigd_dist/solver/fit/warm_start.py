@@ -22,11 +22,11 @@ def earlier_answer(evaluations: Evaluations, paths: Iterable[tuple[Array, Array]
     return z if z is not None and len(evaluations[z].values.lines) else None
 
 
-def earlier_stencil(evaluations: Evaluations, z: Array) -> tuple[list[Array], Indices]:
-    """The points near z, and the sites, whose values gave the Jacobians there."""
+def earlier_stencil(evaluations: Evaluations, z: Array, least: int) -> tuple[list[Array], Indices]:
+    """The points near z, and the sites, whose values gave the derivatives there. They take at `least` so many points."""
     sizes = ParameterSizes.of(evaluations.space, z).at(z)
     near = sorted(evaluations, key=lambda each: float(np.linalg.norm((each.z - z) / sizes)))[: 3 * len(z) + 7]
     called = [evaluations.called(each.z) for each in near]
     ids, counts = np.unique(np.concatenate(called), return_counts=True)
-    nodes = np.intersect1d(ids[counts > len(z) + 1], called[0])
+    nodes = np.intersect1d(ids[counts >= least], called[0])
     return [each.z for each, own in zip(near[1:], called[1:], strict=True) if np.isin(nodes, own).all()], nodes
