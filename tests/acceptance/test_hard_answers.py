@@ -276,6 +276,19 @@ def test_a_tenth_more_rows_cost_a_part_of_the_first_fit(tmp_path):
     assert second.oracle_calls < first.oracle_calls / 2
 
 
+def test_a_tenth_more_rows_cost_a_gradient_oracle_no_second_hessian(tmp_path):
+    x = np.random.default_rng(0).normal(size=(11000, 2))
+
+    def gradient(x, theta):
+        return np.tanh((theta - x) / 4)
+
+    first, second = (lpigd.minimize(gradient, x[:n], [1.0, 2.0], out=tmp_path, **INLINE) for n in (10000, 11000))
+    scores = gradient(x, second.theta)
+    assert np.linalg.norm(scores.sum(axis=0) / np.linalg.norm(scores, axis=0)) < PROMISE
+    assert values(second.stderr) == pytest.approx(values(first.stderr) / np.sqrt(1.1), rel=0.05)
+    assert second.oracle_calls < first.oracle_calls / 2
+
+
 def test_another_start_is_not_drawn_to_the_earlier_minimum(tmp_path):
     def wave(x, theta):
         return np.cos(theta[0] * x[:, 0])

@@ -1,5 +1,6 @@
 """A simulator's fit: the surrogate's values and Jacobians, summed over the rows into a quadratic model."""
 
+import math
 from collections import deque
 from dataclasses import replace
 
@@ -251,7 +252,7 @@ class LeastSquares(Objective[Quadratic]):
         """Whether the plain step is too long to ignore, and yet a kink or a tiny trust region holds it back."""
         assert self.summed
         model = self.summed.model
-        held = self._cuts or self.radius < min(10 * TUNING.first_step, np.linalg.norm(model.newton / model.sizes))
+        held = self._cuts or self.radius < min(10 * TUNING.first_step, math.hypot(*model.newton / model.sizes))
         return bool(held and model.distance > self.tolerance())
 
     def _node_data(self, linearisation: Linearisation) -> SimulatorData:

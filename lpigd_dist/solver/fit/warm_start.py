@@ -23,7 +23,7 @@ def earlier_answer(evaluations: Evaluations, paths: Iterable[tuple[Array, Array]
 
 
 def earlier_stencil(evaluations: Evaluations, z: Array, least: int) -> tuple[list[Array], Indices]:
-    """The points near z, and the sites, whose values gave the derivatives there. They take at `least` so many points."""
+    """The points near z, and the sites with values at `least` so many of them, which gave the derivatives there."""
     sizes = ParameterSizes.of(evaluations.space, z).at(z)
     near = sorted(evaluations, key=lambda each: float(np.linalg.norm((each.z - z) / sizes)))[: 3 * len(z) + 7]
     called = [evaluations.called(each.z) for each in near]
