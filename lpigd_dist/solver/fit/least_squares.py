@@ -45,6 +45,7 @@ class LeastSquares(Objective[Quadratic]):
         self.jacobians: Jacobians = Differences(outputs, ParameterSizes.of(self.space, start))
         self.resized = np.zeros(len(start), bool)  # Long steps have found these parameters a larger size.
         self.revived = np.zeros(len(start), bool)  # They have moved these to where they act, although the loss rose.
+        self.before_rise: tuple[Array, float] | None = None  # This is the z that the last one left, and its mean loss.
         self._noise_measured_at = TUNING.noise_nodes  # There were this many nodes with Jacobians then.
         self.summed: Summed | None = None
         self._exploring = False
@@ -79,7 +80,9 @@ class LeastSquares(Objective[Quadratic]):
         # Short steps fail, and seem to meet a kink, also where the sizes or the old differences have gone wrong.
         if self._is_cramped() and (self._restarted is None or model.moved(self._restarted, model.gradient) > 1):
             yield from self.measure_noise()
-            self._restarted, self.jumps = self.z, False
+            self._restarted = self.z
+            if self.jumps and not self._cuts:
+                return False
             self._cuts.clear()
             own = ParameterSizes.of(self.space, self.z)
             self.jacobians.restart(self.jacobians.sizes.measured(self.resized, own.least, own.origin))

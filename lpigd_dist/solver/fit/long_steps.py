@@ -53,12 +53,22 @@ class LongSteps:
     def take(self) -> Asking[bool]:
         """True if z has moved or nodes were added. Otherwise the objective's `obstacle` says if this is no minimum."""
         self._objective.obstacle = ""
-        for look in (self._at_other_rows, self._over_decades, self._along_null_directions, self._along_the_step):
+        looks = self._at_other_rows, self._over_decades, self._along_null_directions, self._along_the_step
+        for look in (self._back_if_worse, *looks):
             if (yield from look()):
                 return True
         if self._weak.all() and not self._objective.obstacle:
             self._objective.obstacle = "no parameter changes the outputs here; try another start"
         return False
+
+    def _back_if_worse(self) -> Asking[bool]:
+        """A long step uphill has to have led lower in the end."""
+        objective = self._objective
+        before, objective.before_rise = objective.before_rise, None
+        if before is None or (objective.iterate.mean_loss or 0.0) <= before[1]:
+            return False
+        trial = yield from objective.trial(before[0])
+        return trial is not None and self._jump(trial)
 
     def _at_other_rows(self) -> Asking[bool]:
         """A null direction is followed only so far that its curvature does not show."""
@@ -112,11 +122,13 @@ class LongSteps:
                 if trial := (yield from objective.trial(together)):
                     return self._jump(trial)
         # The best value of a threshold may lie between the decades, and steps from its acting side will find it.
-        for j in (j for j in found if found[j] and not objective.revived[j]):
+        dead = np.linalg.norm(self._model.root, axis=0) * self._sizes.at(z) < TUNING.least_effect
+        for j in (j for j in found if found[j] and dead[j] and not objective.revived[j]):
             objective.revived[j] = True
             trials = yield from alongside([objective.trial(point) for point in found[j]])
             trial = min(filter(None, trials), key=lambda each: each.rise, default=None)
             if trial and trial.rise < TUNING.wild_rise**2 * abs(self._model.loss):
+                objective.before_rise = z, objective.iterate.mean_loss or 0.0
                 return self._jump(trial)
         # Each of several may act only faintly until the others have moved too, as a line's height and width do.
         if found or (self._faint and weak.sum() > 1):

@@ -115,7 +115,7 @@ def _preliminaries(state: FitState) -> list[Decision]:
             ),
         ),
         (
-            state.weak and state.idle_steps > 1,
+            state.weak and not state.jumps and state.idle_steps > 1,
             Decision(Action.EXPLORE, "short steps achieve next to nothing", remedy=True),
         ),
     )

@@ -129,9 +129,7 @@ class Search:
             if not objective.surrogate.refine(*goals):
                 return False
         else:
-            # Fresh probes settle a clean oracle's derivatives at once, unless they straddle a jump.
-            if self._stalls.renewing(iterate.derivative_error) and iterate.errors.floor < TUNING.clean_oracle:
-                objective.jumps = True
+            objective.jumps |= self._stalls.renewing(iterate)
             if not (yield from objective.relinearise(decision.derivative_goal)):
                 return False
         # Workers that would idle do the other of the two in the same round.

@@ -28,14 +28,20 @@ class StallDetector:
     def renewals_fail(self) -> bool:
         return self._futile_renewals > TUNING.patience // 2
 
-    def renewing(self, error: float) -> bool:
-        """Derivatives with this error are about to be renewed. True if that has been needed suspiciously often."""
+    def renewing(self, iterate: Iterate) -> bool:
+        """The derivatives are about to be renewed. True if that shows a jump.
+
+        Fresh probes settle them at once, as far as the oracle's noise allows, unless they straddle a jump.
+        """
+        error = iterate.derivative_error
+        futile = error > self._least_error / 2
         again = self._least_error < np.inf and self.idle_steps > 0
         self.idle_steps += again
-        self._repeated_renewals += again
-        self._futile_renewals += error > self._least_error / 2
-        self._least_error = min(error, self._least_error)
-        return self._repeated_renewals > 2
+        self._repeated_renewals += again or (futile and iterate.model.distance < 1 < 10 * error)
+        self._futile_renewals, self._least_error = self._futile_renewals + futile, min(error, self._least_error)
+        unexplained = iterate.errors.floor < max(TUNING.clean_oracle, error / 100 * (error > 1))
+        self.stuck |= unexplained and self._repeated_renewals > TUNING.patience
+        return bool(unexplained and self._repeated_renewals > 2)
 
     def forget_renewals(self) -> None:
         self._futile_renewals, self._least_error = 0, np.inf
