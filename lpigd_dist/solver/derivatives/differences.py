@@ -200,7 +200,8 @@ class Differences:
         power = TUNING.kernel_power
         drift = 2 * power * np.linalg.norm(step) ** (power - 2) * np.sum((metric.T @ model.whiten) ** 2)
         bend = TUNING.margin * np.sqrt(whole * remainder_variance(step) + shifting * drift)
-        return JacobianError(float(np.sqrt(variance)), float(bend), surprised, met)
+        missed = np.sqrt(np.mean([miss.whole / miss.per_noise for miss in self._misses] or [0.0])) / unit
+        return JacobianError(float(np.sqrt(variance)), float(bend), surprised, met, float(missed))
 
     def _follow_noise(self, misses: list[Miss], roughness: Roughness, metric: Array, noise: float) -> None:
         """Once the oracle is known to be noisy, a miss that is mostly noise measures it again, at every node."""

@@ -32,6 +32,7 @@ class JacobianError:
     after_step: float = np.inf  # The model's own step may miss by this much, because the simulator bends.
     surprised: bool = False  # The last miss was far larger than curvature explains.
     noise: float = 0.0  # A miss has shown this much noise over all rows.
+    missed: float = 0.0  # The last misses would show this much, if they were all noise.
 
 
 class Jacobians(Protocol):

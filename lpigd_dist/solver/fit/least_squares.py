@@ -49,6 +49,7 @@ class LeastSquares(Objective[Quadratic]):
         self._noise_measured_at = TUNING.noise_nodes  # There were this many nodes with Jacobians then.
         self.summed: Summed | None = None
         self._exploring = False
+        self._missed = 0.0  # The last misses would show this much noise. It is 0 if that would be harmful.
         self._restarted: Array | None = None  # The differences were last begun anew at this z.
         self._redundant = False  # Some combination of parameters has had no effect. A stale Jacobian would give it one.
         self._cuts: deque[tuple[Array, Array]] = deque(maxlen=len(start) + 3)
@@ -77,6 +78,10 @@ class LeastSquares(Objective[Quadratic]):
 
     def explore(self) -> Asking[bool]:
         self.careful, model = False, self.iterate.model
+        drowned = self.outputs.measured_noise.any() and (model.axes.unidentified & model.root.any(axis=0)).any()
+        if self.jumps and drowned:
+            self.obstacle = "the outputs jump as the parameters move, so no gradient leads further"
+            return False
         # Short steps fail, and seem to meet a kink, also where the sizes or the old differences have gone wrong.
         if self._is_cramped() and (self._restarted is None or model.moved(self._restarted, model.gradient) > 1):
             yield from self.measure_noise()
@@ -122,6 +127,11 @@ class LeastSquares(Objective[Quadratic]):
         )
         return not then / 2 <= now <= 2 * then
 
+    def takes_jumps_for_noise(self) -> bool:
+        if takes := self._missed > TUNING.noise_margin * self.iterate.model.noise:
+            self._set_noise(self._missed)
+        return takes
+
     def evidence(self) -> Evidence:
         assert self.summed
         return simulator_evidence(
@@ -162,8 +172,9 @@ class LeastSquares(Objective[Quadratic]):
         count = summed.sums.tally.count.sum()
         harmless = TUNING.harmless_noise * self.tolerance() * (model.distance < min(np.sqrt(count) / 2, TUNING.near))
         jacobian = self.jacobians.assess(model, summed.sums, summed.unit, reach, harmless)
+        self._missed = jacobian.missed * (jacobian.missed < harmless)
         if jacobian.noise:
-            self.outputs.set_noise(jacobian.noise * summed.likelihood.scale / np.sqrt(count), z)
+            self._set_noise(jacobian.noise)
         if (
             before is None
             or len(before.weights.nodes) != len(weights.nodes)
@@ -250,6 +261,12 @@ class LeastSquares(Objective[Quadratic]):
         elif self.careful:
             self._cuts.append((z, there.newton))
         return trial
+
+    def _set_noise(self, norm: float) -> None:
+        """From its norm over all rows, in standard errors."""
+        assert self.summed
+        each = self.summed.likelihood.scale / np.sqrt(self.summed.sums.tally.count.sum())
+        self.outputs.set_noise(norm * each, self.z)
 
     def _is_cramped(self) -> bool:
         """Whether the plain step is too long to ignore, and yet a kink or a tiny trust region holds it back."""

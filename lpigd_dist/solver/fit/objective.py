@@ -123,6 +123,10 @@ class Objective(Generic[Model]):
         """True if the oracle's noise is not what it was taken for."""
         raise NotImplementedError
 
+    def takes_jumps_for_noise(self) -> bool:
+        """Differences keep straddling jumps. True if they are small, and the noise has been raised to their size."""
+        return False
+
     def explore(self) -> Asking[bool]:
         """Look far along whatever has next to no effect here. True if that has moved z or added nodes."""
         raise NotImplementedError

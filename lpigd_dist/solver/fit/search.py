@@ -129,7 +129,12 @@ class Search:
             if not objective.surrogate.refine(*goals):
                 return False
         else:
-            objective.jumps |= self._stalls.renewing(iterate)
+            if self._stalls.renewing(iterate):
+                if objective.takes_jumps_for_noise():
+                    self._stalls.after_new_noise()
+                    return True
+                error = iterate.derivative_error  # Jumps are to blame only if known noise cannot explain it.
+                objective.jumps |= iterate.errors.floor < max(TUNING.clean_oracle, error / 100 * (error > 1))
             if not (yield from objective.relinearise(decision.derivative_goal)):
                 return False
         # Workers that would idle do the other of the two in the same round.

@@ -29,9 +29,9 @@ class StallDetector:
         return self._futile_renewals > TUNING.patience // 2
 
     def renewing(self, iterate: Iterate) -> bool:
-        """The derivatives are about to be renewed. True if that shows a jump.
+        """The derivatives are about to be renewed. True if that keeps failing.
 
-        Fresh probes settle them at once, as far as the oracle's noise allows, unless they straddle a jump.
+        Fresh probes settle them at once, unless they straddle jumps, large or small.
         """
         error = iterate.derivative_error
         futile = error > self._least_error / 2
@@ -39,9 +39,8 @@ class StallDetector:
         self.idle_steps += again
         self._repeated_renewals += again or (futile and iterate.model.distance < 1 < 10 * error)
         self._futile_renewals, self._least_error = self._futile_renewals + futile, min(error, self._least_error)
-        unexplained = iterate.errors.floor < max(TUNING.clean_oracle, error / 100 * (error > 1))
-        self.stuck |= unexplained and self._repeated_renewals > TUNING.patience
-        return bool(unexplained and self._repeated_renewals > 2)
+        self.stuck |= self._repeated_renewals > TUNING.patience
+        return self._repeated_renewals > 2
 
     def forget_renewals(self) -> None:
         self._futile_renewals, self._least_error = 0, np.inf
@@ -82,6 +81,11 @@ class StallDetector:
     def after_remedy(self) -> None:
         """A remedy earns a few more steps."""
         self.stuck, self.idle_steps = False, min(self.idle_steps, TUNING.patience - 2)
+
+    def after_new_noise(self) -> None:
+        self._repeated_renewals = self.idle_steps = 0
+        self.stuck = False
+        self.forget_renewals()
 
     def after_long_step(self) -> None:
         self.stuck, self.idle_steps, self._least_distance = False, 0, np.inf
