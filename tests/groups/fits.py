@@ -1,4 +1,4 @@
-"""Fits with groups without workers, and the problems that the tests share."""
+"""Fits with groups without workers, and SciPy's of the same problems."""
 
 from dataclasses import dataclass, replace
 
@@ -9,9 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from lpigd_dist.calls import Calls, Replies, drive
 from lpigd_dist.solver.groups.driver import GroupSolver
-from lpigd_dist.solver.problem import Grouping, Method, Parameter, Problem, Solution
-
-TRUTH = np.array([2.0, 0.6, 0.1, 0.3])
+from lpigd_dist.solver.problem import Grouping, Method, Solution
 
 
 @dataclass
@@ -41,26 +39,6 @@ def fit(problem, model, **method):
 
     drive(solver.steps(), answer)
     return Fit(solver.solution(), sum(sizes))
-
-
-def decay(x, t):
-    return t[:, 0] * np.exp(-t[:, 1] * x[:, 0] * (1 + t[:, 2] * x[:, 0])) + t[:, 3]
-
-
-def decays(groups, random=False, seed=0, rows=12):
-    """Each group has its own height and rate, and its own times."""
-    rng, codes = np.random.default_rng(seed), np.repeat(np.arange(groups), rows)
-    x = ((np.tile(np.arange(rows), groups) + rng.random(len(codes))) / rows * 5)[:, None]
-    thetas = TRUTH * np.exp(rng.normal(0, [0.25, 0.25, 0, 0], (groups, 4)))
-    y = decay(x, thetas[codes]) + rng.normal(0, 0.03, len(codes))
-    own = {"log": True, "per": "g", "random": random}
-    parameters = (
-        Parameter("height", 1.5, **own),
-        Parameter("rate", 0.4, **own),
-        Parameter("bend", 0.05),
-        Parameter("floor", 0.2),
-    )
-    return Problem(x, parameters, ("t",), ("y",), y[:, None], groupings=(grouping(codes),))
 
 
 def changed(problem, name, **fields):

@@ -7,10 +7,11 @@ import pytest
 from scipy.optimize import minimize
 from threadpoolctl import threadpool_limits
 
+from lpigd_dist.bench.groups import TRUTH, decay, decays
 from lpigd_dist.bench.honesty.contest import run_draw
 from lpigd_dist.errors import JobError, OracleError
 from lpigd_dist.solver.problem import Parameter, Prior, Problem
-from tests.groups.fits import TRUTH, assert_near, by_scipy, changed, decay, decays, fit, found, grouping
+from tests.groups.fits import assert_near, by_scipy, changed, fit, found, grouping
 
 TIGHT = {"ftol": 1e-13, "xtol": 1e-13, "gtol": 1e-13, "tr_options": {"atol": 1e-13, "btol": 1e-13}}
 
@@ -36,7 +37,8 @@ def test_five_groups_get_scipys_values_and_errors_in_fewer_calls(seed):
     assert_near(problem, ours.solution, values, errors)
     assert np.concatenate(found(problem, ours.solution)[1]) == pytest.approx(np.concatenate(errors), rel=0.03)
     assert ours.solution.theta[0] == pytest.approx(np.exp(np.log(ours.solution.per[0].values).mean()))
-    assert ours.calls <= by_scipy(problem, decay)[2]
+    print(ours.calls, theirs := by_scipy(problem, decay)[2])
+    assert ours.calls <= theirs
 
 
 def test_ten_parameters_in_each_group_take_fewer_calls_than_scipy():
@@ -54,6 +56,7 @@ def test_ten_parameters_in_each_group_take_fewer_calls_than_scipy():
     problem = replace(problem, parameters=parameters, y=y[:, None])
     ours, (values, errors, calls) = fit(problem, peaks), by_scipy(problem, peaks)
     assert_near(problem, ours.solution, values, errors)
+    print(ours.calls, calls)
     assert ours.calls <= calls
 
 
@@ -71,6 +74,7 @@ def test_calls_hardly_grow_with_the_groups(random):
     problem = decays(1000, random)
     ours, exact = fit(problem, decay), fit(problem, decay, nodes="all")
     assert_near(problem, ours.solution, *found(problem, fit(problem, decay, nodes="all", tolerance=0.01).solution))
+    print(ours.calls, exact.calls)
     assert ours.calls <= min(3000, exact.calls / 100, 2 * fit(decays(100, random), decay).calls)
 
 
@@ -235,7 +239,7 @@ def test_a_method_that_does_not_apply_is_refused(method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("groups", "random"), [(8, True), (40, True), (8, False)])
+@pytest.mark.parametrize(("groups", "random"), [(8, True), (40, True), (8, False), (40, False)])
 def test_intervals_cover_the_typical_values(groups, random):
     covered = []
     for seed in range(150):
@@ -250,7 +254,23 @@ def test_intervals_cover_the_typical_values(groups, random):
     assert 0.9 <= np.mean(np.array(covered)[:, 2:]) <= 0.98
 
 
+def test_a_solvers_sparse_jumps_do_not_spoil_the_marginal_likelihood():
+    def jumpy(x, t):
+        return decay(x, t) + 1e-4 * np.sin(np.floor(10 * np.log(t[:, 0] * t[:, 1] ** 2) + 7 * x[:, 0]) ** 2)
+
+    problem = decays(15, random=True)
+    assert_near(problem, fit(problem, jumpy).solution, *found(problem, fit(problem, decay, tolerance=0.01).solution))
+
+
+def test_a_spread_stays_finite_while_its_parameter_has_no_effect():
+    problem = decays(8, random=True)
+    parameters = (*problem.parameters, Parameter("idle", 1.0, per="g", random=True))
+    solution = fit(replace(problem, parameters=parameters), decay).solution
+    assert all(0 < each.spread < 1 for each in solution.per)
+    assert (solution.per[2].spread_stderr, list(solution.unidentified)) == (None, ["idle"])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(8))
+@pytest.mark.parametrize("number", [*range(8), 36, 38, 51])
 def test_random_problems_are_not_called_converged_when_they_are_not(number):
     assert run_draw(number, groups=True).fault not in ("wrong", "crashed")

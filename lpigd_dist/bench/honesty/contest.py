@@ -3,6 +3,7 @@
 import time
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
@@ -14,7 +15,7 @@ from lpigd_dist.bench.calls.case import Counter, solve
 from lpigd_dist.bench.calls.honesty import PROMISED_RATIO, PROMISED_SHARE
 from lpigd_dist.bench.honesty.deviance import ExactDeviance
 from lpigd_dist.bench.honesty.draw import RandomProblem, draw
-from lpigd_dist.bench.honesty.groups import GroupedProblem, draw_groups, judge_groups
+from lpigd_dist.bench.honesty.groups import GroupedProblem, RowwiseCounter, draw_groups, judge_groups
 from lpigd_dist.bench.honesty.judge import judge
 from lpigd_dist.bench.table import text_table
 from lpigd_dist.calls import Array
@@ -74,7 +75,7 @@ def run_draw(
     grouped = draw_groups(number) if groups else None
     problem = grouped.flat if grouped else draw(number)
     case, began = (grouped or problem).case, time.process_time()
-    counter, found = Counter(case), None
+    counter, found = (RowwiseCounter if grouped else Counter)(case), None
     most_calls = MOST_JACOBIANS * case.calls_for(case.lines) * (len(case.start) + 1)
     try:
         found = solve(counter, replace(case.method, tolerance=tolerance), width, seconds, most_calls)
@@ -111,8 +112,14 @@ def _sparse_scipy(grouped: GroupedProblem, tolerance: float) -> tuple[bool, int]
         end = least_squares(deviance.residuals, start, bounds=case.bounds, jac_sparsity=sparsity, **limits).x
     except (ValueError, np.linalg.LinAlgError):
         return False, deviance.counter.calls
+    # The judge takes long over an answer that is far off, which a few more steps on the exact model show at once.
+    exact, limit = _true_noise(problem)[0], tolerance * np.sqrt(len(grouped.index))
+    with suppress(ValueError, np.linalg.LinAlgError):
+        options = {"jac_sparsity": sparsity, "x_scale": problem.sizes, "max_nfev": 10, "xtol": None, "gtol": None}
+        if exact(end) - 2 * least_squares(exact.residuals, end, bounds=case.bounds, **options).cost > limit**2:
+            return False, deviance.counter.calls
     verdict = judge(problem, case.natural(end), deviance.scales)
-    return verdict.error <= tolerance * np.sqrt(len(grouped.index)) and not verdict.flat, deviance.counter.calls
+    return verdict.error <= limit and not verdict.flat, deviance.counter.calls
 
 
 @np.errstate(all="ignore")

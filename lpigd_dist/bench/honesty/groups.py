@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import minimize
 
-from lpigd_dist.bench.calls.case import Case
+from lpigd_dist.bench.calls.case import Case, Counter
 from lpigd_dist.bench.honesty.choices import Choices
 from lpigd_dist.bench.honesty.deviance import ExactDeviance
 from lpigd_dist.bench.honesty.draw import RandomProblem, in_units
@@ -13,7 +13,7 @@ from lpigd_dist.bench.honesty.experiment import Readings, design, take_readings
 from lpigd_dist.bench.honesty.imperfections import imperfect
 from lpigd_dist.bench.honesty.judge import Judgement, judge
 from lpigd_dist.bench.honesty.settings import choose_units
-from lpigd_dist.calls import Array, Indices
+from lpigd_dist.calls import Array, Calls, Failure, Indices, Replies
 from lpigd_dist.solver.problem import Grouping, Method, Solution
 
 # One group may be this many tolerances away.
@@ -42,6 +42,20 @@ class GroupedProblem:
         )
 
 
+class RowwiseCounter(Counter):
+    """It answers a round in one pass, with a theta for each row. A pass for each group would take most of the time."""
+
+    @np.errstate(all="ignore")
+    def answer(self, calls: Calls) -> Replies:
+        self.calls, self.rounds = self.calls + len(calls), self.rounds + 1
+        owners = np.repeat(np.arange(len(calls)), np.diff(calls.offsets))
+        lines = calls.x[owners] if calls.along is None else np.hstack([np.vstack(calls.along), calls.x[owners]])
+        values = self.case.oracle(lines, calls.thetas[calls.theta_index[owners]]).reshape(len(lines), -1)
+        failed = np.unique(owners[~np.isfinite(values).all(axis=1)])
+        values[np.isin(owners, failed)] = np.nan
+        return Replies(values, failures=dict.fromkeys(failed.tolist(), Failure("invalid", "a value is not finite")))
+
+
 def draw_groups(number: int) -> GroupedProblem:
     choices = Choices(rng := np.random.default_rng([number, 1]))
     with np.errstate(all="ignore"):
@@ -62,20 +76,11 @@ def draw_groups(number: int) -> GroupedProblem:
     truth[index] = units.theta.to_user(experiment.truth + departures)
     flat = replace(exact.problem, parameters=tuple(exact.problem.parameters[j] for j in owner))
 
-    def by_group(x: Array, theta: Array) -> Array:
-        values = np.empty((len(x), case.width))
-        for group, place in enumerate(index):
-            values[codes == group] = case.oracle(x[codes == group], theta[place])
-        return values
-
-    def by_row(x: Array, theta: Array) -> Array:
-        return exact.oracle(x, theta[index[codes]])
+    def flattened(of: Case) -> Case:
+        return replace(exact, problem=flat, oracle=lambda x, t: of.oracle(x, t[index[codes]]), near_optimum=truth)
 
     sizes = np.where([each.log for each in exact.problem.parameters], 1.0, units.theta.factor * experiment.sizes)
-    served, judged = (
-        replace(exact, problem=flat, oracle=oracle, near_optimum=truth)
-        for oracle in (by_row if case.oracle is exact.oracle else by_group, by_row)
-    )
+    served, judged = flattened(case), flattened(exact)
     parameters = tuple(
         replace(each, per="group", random=random) if is_own else each
         for each, is_own in zip(case.problem.parameters, own, strict=True)

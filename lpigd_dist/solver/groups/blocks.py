@@ -16,6 +16,7 @@ from lpigd_dist.solver.groups.layout import Layout
 from lpigd_dist.solver.tuning import TUNING
 
 ROUNDING = 3e-7  # Normal equations resolve no less a share of a column's length.
+PRIOR_WEIGHT = 1e3  # A prior has no error, so it keeps a direction from being null even if it is this much weaker.
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Blocks:
     outer: Array  # (a, a): A
     coupling: Array  # (G, m, a): B
     inner: Array  # (G, m, m): D
+    priors: Array | float = 0.0  # The part of the diagonal that comes from priors and spreads.
 
     @classmethod
     def of_cells(cls, layout: Layout, cells: Array) -> "Blocks":
@@ -55,11 +57,12 @@ class Blocks:
         layout, error = self.layout, np.hypot(TUNING.surprising * error, ROUNDING * np.sqrt(self.diagonal))
         (outer_free, free), (outer_error, error), (outer_least, least) = map(layout.split, (free, error, least))
         floor = np.hypot(error, least)
-        inner, null = pseudo_inverse(self.inner, free, floor)
+        outer_priors, priors = layout.split(np.broadcast_to(self.priors, len(layout)))
+        inner, null = pseudo_inverse(self.inner, free, floor, priors)
         gain = inner @ self.coupling
         schur = self.outer - np.tensordot(self.coupling, gain, ([0, 1], [0, 1]))
         outer_floor = np.sqrt(outer_error**2 + outer_least**2 + np.einsum("gma,gm->a", gain**2, error**2))
-        outer, outer_null = pseudo_inverse(schur[None], outer_free[None], outer_floor[None])
+        outer, outer_null = pseudo_inverse(schur[None], outer_free[None], outer_floor[None], outer_priors[None])
         return Inverse(layout, inner, gain, schur, outer[0], null, outer_null[0], layout.joined(outer_floor, floor))
 
 
@@ -114,15 +117,16 @@ def diagonals(vectors: Array) -> Array:
     return vectors[:, :, None] * np.eye(vectors.shape[1])
 
 
-def pseudo_inverse(matrices: Array, free: Mask, floor: Array) -> tuple[Array, Array]:
+def pseudo_inverse(matrices: Array, free: Mask, floor: Array, priors: Array | float = 0.0) -> tuple[Array, Array]:
     """The inverses over the free unknowns and the directions that exceed the floor, and the other directions."""
     pairs, units = free[:, :, None] & free[:, None, :], floor[:, :, None] * floor[:, None, :]
     scaled = matrices / units * pairs + diagonals(np.where(free, 0.0, 2.0))
-    inverse, null = np.zeros((2, *scaled.shape))
-    regular = (np.linalg.eigvalsh(scaled) > 1).all(axis=1)
+    tested, null = scaled + diagonals(PRIOR_WEIGHT * free * priors / floor**2), np.zeros(scaled.shape)
+    singular = (np.linalg.eigvalsh(tested) <= 1).any(axis=1)
+    values, vectors = np.linalg.eigh(tested[singular])
+    null[singular], kept = vectors * (values <= 1)[:, None, :], vectors * (values > 1)[:, None, :]
     # Elimination keeps the digits of a weak direction beside a stiff one, which eigenvectors would lose.
-    inverse[regular] = np.linalg.inv(scaled[regular])
-    values, vectors = np.linalg.eigh(scaled[~regular])
-    inverse[~regular] = (vectors * ((values > 1) / np.maximum(values, 1))[:, None, :]) @ vectors.mT
-    null[~regular] = vectors * (values <= 1)[:, None, :]
+    scaled[singular] = kept.mT @ scaled[singular] @ kept + diagonals(np.where(values <= 1, 1.0, 0.0))
+    inverse = np.linalg.inv(scaled)
+    inverse[singular] = kept @ inverse[singular] @ kept.mT
     return inverse / units * pairs, null / floor[:, :, None]

@@ -13,7 +13,7 @@ from lpigd_dist.solver.driver import Steps
 from lpigd_dist.solver.evaluations import Evaluations
 from lpigd_dist.solver.groups.layout import Layout, listed, split_by_groups
 from lpigd_dist.solver.groups.objective import GroupObjective
-from lpigd_dist.solver.groups.refinement import Refinement, is_worthwhile
+from lpigd_dist.solver.groups.refinement import Refinement, no_surrogate
 from lpigd_dist.solver.groups.search import Ending, GroupSearch, Run
 from lpigd_dist.solver.groups.simulator import Simulator
 from lpigd_dist.solver.groups.solution import conclude_groups, unfitted
@@ -51,7 +51,7 @@ class GroupSolver:
         self._outputs = OracleOutputs(
             Evaluations(split, space, link, sites), link, Measured.of(problem, problem.y, link)
         )
-        self._simulator = Simulator(self._outputs.evaluations, Layout(problem, space))
+        self.simulator = Simulator(self._outputs.evaluations, Layout(problem, space))
         self._search: GroupSearch | None = None
         self._refinement: Refinement | None = None
         self._ending: Ending | None = None
@@ -73,8 +73,8 @@ class GroupSolver:
     def solution(self) -> Solution:
         """The best answer so far."""
         if not self._search or not self._search.model:
-            return unfitted(self._setting, self._simulator.layout)
-        estimate, ending, grouping = self._estimate(), self._ending, self._simulator.layout.grouping
+            return unfitted(self._setting, self.simulator.layout)
+        estimate, ending, grouping = self._estimate(), self._ending, self.simulator.layout.grouping
         distance = f"an estimated {estimate:.2g} standard errors" if estimate is not None else "an unknown distance"
         if ending is None:
             message = f"The answer is {distance} from the optimum over all rows."
@@ -95,8 +95,8 @@ class GroupSolver:
         )
 
     def _run(self) -> Run[Ending]:
-        setting, simulator, layout = self._setting, self._simulator, self._simulator.layout
-        interpolates = setting.method.nodes != "all" and is_worthwhile(simulator)
+        setting, simulator, layout = self._setting, self.simulator, self.simulator.layout
+        interpolates = not no_surrogate(simulator, setting.method)
         start = yield from find_start(self._outputs, setting.method, setting.width, interpolates)
         search = self._search = GroupSearch(GroupObjective(layout, start), simulator, lambda: setting.method.tolerance)
         search.steps_left = np.inf if setting.method.iterations is None else setting.method.iterations
@@ -123,7 +123,7 @@ class GroupSolver:
         return estimate.total if np.isfinite(estimate.total) else None
 
     def _nodes(self) -> Array:
-        simulator, x = self._simulator, self._setting.sites.x
+        simulator, x = self.simulator, self._setting.sites.x
         called = x[simulator.run_site[simulator.exact[simulator.run_cell]]]
         return np.vstack([called, self._refinement.nodes.points[:, : x.shape[1]]]) if self._refinement else called
 

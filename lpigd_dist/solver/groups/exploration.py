@@ -38,8 +38,8 @@ def explore(model: GroupLocalModel, simulator: Simulator, weak: Mask) -> Asking[
         walks = [[here + side * each * np.log(10) for each in DECADES] for side in (1, -1)]
         if not space.log[k]:
             walks = [[here + side * size * (10**each - 1) / 2 for each in DECADES] for side in (1, -1)]
-            centre = point.u[layout.first[k]] if together else here
-            walks.append([here - centre * (1 - 10**-each) for each in DECADES])
+            # A divisor that has run off to infinity may have to come back from the other side.
+            walks += [[side * here * 10**-each for each in DECADES] for side in (1, -1)]
         if not layout.shared[k] and not together:
             walks.append([np.full(len(u), np.median(point.u[places]))])
         best = np.full(len(u), TUNING.least_gain / 10)

@@ -33,7 +33,8 @@ class Curving:
 
     outer: Array  # (len(u),), in the outer unknowns.
     adjoint: Array  # (G, m): y
-    sensitivity: Array  # (n, q, m): what multiplies each second derivative.
+    hessian: Array  # (G, m, m): ∂²Φ/∂b²
+    convex: Mask  # (G,): whether that is positive enough for Newton's step.
 
 
 def curving(
@@ -59,13 +60,14 @@ def curving(
     safe = np.where(sizes > 0, sizes, np.inf)
     values, vectors = np.linalg.eigh(covariance / safe[:, :, None] / safe[:, None, :])
     root = sizes[:, :, None] * vectors * np.sqrt(np.maximum(values, 0.0))[:, None, :]
-    values, vectors = np.linalg.eigh(root.mT @ (layout.by_group(bent[..., layout.inner]) + np.diag(precision)) @ root)
+    hessian = layout.by_group(bent[..., layout.inner]) + np.diag(precision)
+    values, vectors = np.linalg.eigh(root.mT @ hessian @ root)
     root = root @ vectors / np.sqrt(np.maximum(values, 1 - TUNING.slowest_rate))[:, None, :]
     adjoint = apply(root, apply(root.mT, layout.by_group(direct[:, layout.inner])))
     outer = layout.by_unknown(direct - np.einsum("cm,cmp->cp", adjoint[layout.cell_group], bent))
     outer[layout.outer :] = 0.0
     outer[layout.typical] = (adjoint * precision).sum(axis=0)[layout.drawn]
-    return Curving(outer, adjoint, weight[..., None] * spread - terms.slope[..., None] * adjoint[group][:, None])
+    return Curving(outer, adjoint, hessian, values[:, 0] > 1 - TUNING.slowest_rate)
 
 
 @dataclass(frozen=True)
@@ -125,16 +127,17 @@ class Scoring:
         r = len(self.variances)
         return ~np.r_[self.vanished(tolerance), floored[: len(self.gradient) - r] & (self.gradient[r:] > 0)]
 
-    def step(self, tolerance: float, floored: Mask) -> Array:
-        """Fisher's step. A variance that would fall below its least stops there."""
+    def step(self, tolerance: float, floored: Mask, highest: Array) -> Array:
+        """Fisher's step. A variance that would fall below its least, or rise above its `highest`, stops there."""
         r, free = len(self.variances), self.free(tolerance, floored)
         least, move = self.least(tolerance), np.zeros(len(free))
-        low = np.r_[
-            np.maximum(least, self.variances / LARGEST_CHANGE**2) - self.variances, np.full(len(free) - r, -np.inf)
-        ]
+        lowest = np.clip(least, self.variances / LARGEST_CHANGE**2, self.variances)
+        others = np.full(len(free) - r, np.inf)
+        free[:r] &= np.sqrt(np.diag(self.information)[:r]) * highest > TUNING.least_effect**4  # Others have no effect.
+        low, high = np.r_[lowest - self.variances, -others], np.r_[highest - self.variances, others]
         for _ in range(r + 1):
             move = np.where(free, -self.inverse(free) @ (self.gradient + self.information @ (move * ~free)), move)
-            free, move = free & (move >= low), np.maximum(move, low)
+            free, move = free & (move >= low) & (move <= high), np.clip(move, low, high)
         # The noise's step is made in its variance, where it is exact for a model that is linear.
         move[r:] = np.log(np.maximum(1 + move[r:], 1 / LARGEST_CHANGE**2))
         return move

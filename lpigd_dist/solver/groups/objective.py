@@ -11,7 +11,7 @@ from lpigd_dist.solver.groups.differences import GroupDifferences, SecondDerivat
 from lpigd_dist.solver.groups.laplace import Curving, Scoring, curving
 from lpigd_dist.solver.groups.layout import Layout
 from lpigd_dist.solver.groups.start import Start
-from lpigd_dist.solver.groups.tuning import WORST_GROUP
+from lpigd_dist.solver.groups.tuning import DRAWS, FIRST_SPREAD, WORST_GROUP
 from lpigd_dist.solver.losses.likelihood import Likelihood, Tally
 from lpigd_dist.solver.losses.scale import ScaleRule
 from lpigd_dist.solver.losses.terms import Terms
@@ -98,10 +98,15 @@ class GroupObjective:
         layout.split(gradient)[1][:, layout.drawn] += pull
         gradient[layout.typical] -= pull.sum(axis=0)
         diagonal = layout.joined(layout.split(self.own_prior)[0], self.precision(variances))
+        priors = diagonal + layout.joined(np.diag(self.outer_prior), 0.0)
         diagonal[layout.typical] += layout.groups / variances
         coupling = data.coupling.copy()
         coupling[:, np.flatnonzero(layout.drawn), layout.typical] -= 1 / variances
-        return replace(data, outer=data.outer + self.outer_prior, coupling=coupling).plus(diagonal), gradient
+        hessian = replace(data, outer=data.outer + self.outer_prior, coupling=coupling, priors=priors)
+        return hessian.plus(diagonal), gradient
+
+    def first_variances(self, u: Array) -> Array:
+        return (FIRST_SPREAD * self.sizes(u)[self.layout.typical]) ** 2
 
     def first_scale(self, eta: Array) -> Array:
         ones = np.ones(eta.shape[1])
@@ -203,10 +208,15 @@ class GroupLocalModel:
         outer = self.noise.sum() / counts.sum() * np.count_nonzero(layout.split(~self.held)[0])
         groups = layout.by_group(self.noise) / np.maximum(counts, 1) * len(layout.inner)
         if self.second and self.curving:
-            steps = self.second.steps
-            squares = layout.by_cell(np.einsum("nqm,nq->nm", self.curving.sensitivity**2, self.differences.noise**2))
-            error = 4 * np.sum(squares / steps[:, layout.inner] ** 2, axis=1)[:, None] / steps**2
-            outer += self.inverse.error_squares(np.sqrt(layout.by_unknown(error)))[0]
+            # A flat mode magnifies the noise of the second derivatives in many ways, which draws of it show.
+            steps, rng = self.second.steps[layout.row_cell], np.random.default_rng(0)
+            sizes = (
+                2 * self.differences.noise[..., None, None] / (steps[:, layout.inner, None] * steps[:, None])[:, None]
+            )
+            for _ in range(DRAWS if sizes.any() else 0):
+                other = self._curving(replace(self.second, values=rng.normal(self.second.values, sizes)))
+                score = self._scoring(other.adjoint).gradient - self.scoring.gradient
+                outer += self.lengths(other.outer - self.curving.outer, score).outer ** 2 / DRAWS
         return Distances.of_squares(outer, groups)
 
     @cached_property
@@ -214,9 +224,15 @@ class GroupLocalModel:
         """How far second derivatives at this point might shift the answer."""
         if not self.second or not self.curving:
             return np.inf if self.objective.is_marginal else 0.0
-        z, unbent = self.point.u[self.layout.index], self._scoring(np.zeros(self.curving.adjoint.shape))
-        moved = np.sqrt(np.mean(np.sum(((z - self.second.z) / self.differences.lengths(z)) ** 2, axis=1)))
+        unbent, moved = self._scoring(np.zeros(self.curving.adjoint.shape)), np.sqrt(np.mean(self.moves**2))
         return float(moved * self.lengths(self.curving.outer, self.scoring.gradient - unbent.gradient).outer)
+
+    @property
+    def moves(self) -> Array:
+        """(cells,): since the second derivatives were taken, in lengths over which the outputs bend."""
+        assert self.second
+        z = self.point.u[self.layout.index]
+        return np.asarray(np.linalg.norm((z - self.second.z) / self.differences.lengths(z), axis=1))
 
     @property
     def floored(self) -> Mask:
@@ -260,7 +276,8 @@ class GroupLocalModel:
     def covariance(self) -> Array:
         """(G, m, m): C of Laplace's method."""
         inner = self.parts.sum(axis=1) + np.diag(self.objective.precision(self.point.variances))
-        return self.invert(replace(self._no_rows, inner=inner), self.layout.joined(False, True)).inner
+        blocks = replace(self._no_rows, inner=inner, priors=self.hessian.priors)
+        return self.invert(blocks, self.layout.joined(False, True)).inner
 
     @cached_property
     def strict(self) -> Inverse:

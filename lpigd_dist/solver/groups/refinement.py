@@ -18,20 +18,26 @@ from lpigd_dist.solver.groups.objective import Distances, GroupLocalModel
 from lpigd_dist.solver.groups.search import GroupSearch, Run
 from lpigd_dist.solver.groups.simulator import Simulator
 from lpigd_dist.solver.groups.surrogate import AtRows, GroupSurrogate, Nodes
+from lpigd_dist.solver.problem import Method
 from lpigd_dist.solver.tuning import TUNING
 
 MOST_PASSES = 40
 
 
-def is_worthwhile(simulator: Simulator) -> bool:
-    """Trajectories can be interpolated only if they all have the same steps."""
+def no_surrogate(simulator: Simulator, method: Method) -> str | None:
+    """Why the fit will call every row from the start, if it will."""
     sites, layout = simulator.evaluations.sites, simulator.layout
     axes = np.count_nonzero(np.ptp(sites.x, axis=0)) + np.count_nonzero(~layout.shared)
-    calls = len(simulator.run_site) * (len(layout.shared) + 1)
-    alike = sites.along is None or all(np.array_equal(each, sites.along[0]) for each in sites.along)
+    if method.nodes == "all":
+        return 'nodes = "all" calls every distinct row'
+    if sites.along and not all(np.array_equal(each, sites.along[0]) for each in sites.along):
+        return "the trajectories differ in their steps or signals, so each is run"
+    if axes > tuning.MOST_AXES:
+        return f"the inputs and the groups' parameters are {axes} together, and over {tuning.MOST_AXES} are too many"
     # A polynomial in m parameters needs their values at many more than m groups.
-    many = layout.groups >= tuning.NODES_PER_AXIS * len(layout.inner)
-    return bool(alike and many and axes <= tuning.MOST_AXES and calls >= tuning.WORTHWHILE_CALLS)
+    if layout.groups < tuning.NODES_PER_AXIS * len(layout.inner) or simulator.jacobian_calls < tuning.WORTHWHILE_CALLS:
+        return "so few groups and rows cost no more than the nodes that they would need"
+    return None
 
 
 class Refinement:
@@ -39,9 +45,10 @@ class Refinement:
         self._search, self._simulator, self._layout = search, search.simulator, search.layout
         self._objective, self._start, self._rng = search.objective, search.objective.start, np.random.default_rng(seed)
         self._sites, self._u = search.simulator.evaluations.sites, self._start.z[search.layout.owner]
-        self._reach = tuning.FIRST_REACH * self._start.sizes.at(self._start.z)  # (p,): the box's margin.
+        self._reach = self._start.reach  # (p,): the box's margin.
         self._surrogate: GroupSurrogate | None = None
         self._trust = 1.0  # This is the size of the last fresh misses, over their predicted size.
+        self._history: list[tuple[int, float]] = []  # Each pass adds its nodes and a typical group's error.
         self._lines = int(self._sites.line_start[1])
         self.error = Distances(np.inf, np.zeros(1))
         self.squared_error = np.inf  # This sums the surrogate's squared errors over the rows, in units of the noise.
@@ -56,10 +63,10 @@ class Refinement:
         search, simulator, layout = self._search, self._simulator, self._layout
         simulator.exact = ~simulator.exact
         # Beyond the calls of a few Jacobians, the exact fit would have been cheaper.
-        left, axes = 2 * len(simulator.run_site) * (len(self._reach) + 1), self.nodes.points.shape[1]
+        left, axes = 2 * simulator.jacobian_calls, self.nodes.points.shape[1]
         first, earlier, wanted = tuning.NODES_PER_AXIS * axes, None, 0
-        least = first
-        for _ in range(MOST_PASSES):
+        least, confirmed = first, -2  # Fresh calls have confirmed the answer of this pass.
+        for count in range(MOST_PASSES):
             box = self._box()
             near = np.abs(self.nodes.points[:, -len(self._reach) :] - box.mean(axis=0)) <= np.ptp(box, axis=0) * 0.75
             self.nodes = self.nodes.take(near.all(axis=1))
@@ -90,12 +97,17 @@ class Refinement:
             odd = layout.using(weak | self._pinned()) & ~simulator.exact
             error = self._drawn_error(model)
             if (tolerance := search.tolerance()) * tuning.SAFETY >= self._margined(error).total and not odd.any():
-                left -= tuning.VALIDATION_CALLS
-                if not (yield from self._validate(model)):
-                    return False
+                if not (is_polished := confirmed == count - 1):
+                    left -= tuning.VALIDATION_CALLS
+                    if not (yield from self._validate(model)):
+                        return False
                 self.error = self._margined(error)
                 if ending.status == "converged" and search.estimate.plus(self.error).total <= tolerance:
-                    return (yield from self._finish())
+                    if is_polished or self.error.total < tuning.MINOR * tolerance:
+                        return (yield from self._finish())
+                    # A polynomial on few nodes is biased, and one more pass with the fresh ones costs no call.
+                    confirmed, wanted = count, 0
+                    continue
                 wanted = wanted if self.error.total > tuning.SAFETY * tolerance else 0
             error, limit = self._margined(error), tuning.SAFETY * tolerance
             typical = float(np.median(error.groups))
@@ -109,9 +121,20 @@ class Refinement:
                     continue
                 if np.mean(layout.using(weak | self._pinned())) > tuning.ODD_SHARE and self.is_close:
                     return False
-            if wanted and len(self.nodes) >= tuning.MOST_NODES:
+            if wanted and self._is_hopeless(typical, max(typical, error.outer) / limit):
                 return False
         return False
+
+    def _is_hopeless(self, typical: float, excess: float) -> bool:
+        """Whether the error, at `excess` times its limit, falls too slowly for the nodes that are left."""
+        count = len(self.nodes)
+        earlier = [each for each in self._history if each[0] <= count / 2]
+        self._history.append((count, typical))
+        if count < TUNING.most_cell_nodes or not earlier or self._simulator.jacobian_calls > tuning.PATIENT_CALLS:
+            return count >= tuning.MOST_NODES
+        power = np.log((earlier[-1][1] + 1e-300) / (typical + 1e-300)) / np.log(count / earlier[-1][0])
+        # A smooth model's error falls ever faster, so it is given over twice the rate that it has shown.
+        return count >= tuning.MOST_NODES or bool(excess * (count / tuning.MOST_NODES) ** (2 * max(power, 0) + 1) > 1)
 
     def _finish(self) -> Run[bool]:
         """Groups with their own calls may lie on a plateau. Leaving it moves the others by next to nothing."""
@@ -163,10 +186,9 @@ class Refinement:
         pressing = np.bincount(layout.owner, pinned, len(low)) > 0
         z, size = self._u[layout.index], sizes.at(np.median(self._u[layout.index], axis=0))
         moved = np.sqrt(np.mean((z - before[layout.index]) ** 2, axis=0))
-        # Over a narrower margin the outputs would change by too little to give their derivatives.
         response = np.sqrt(np.einsum("cpp->p", model.cell_hessian) / model.tally.count.sum()) + 1e-150
         least = np.maximum(
-            np.clip(1 / response, size / 100, size / 10), np.ptp(np.clip(extent, low, high), axis=0) / 20
+            np.clip(1 / response, tuning.LEAST_REACH * size, size / 10), np.ptp(np.clip(extent, low, high), axis=0) / 20
         )
         wide = np.minimum(np.maximum(self._reach, 1.5 * moved), size)
         self._reach = np.maximum(

@@ -13,7 +13,7 @@ from lpigd_dist.solver.groups.exploration import explore, plateau, weak_unknowns
 from lpigd_dist.solver.groups.objective import Distances, GroupLocalModel, GroupObjective, Point
 from lpigd_dist.solver.groups.simulator import Simulator
 from lpigd_dist.solver.groups.steps import TrustRegions
-from lpigd_dist.solver.groups.tuning import FIRST_SPREAD, MINOR, SAFETY
+from lpigd_dist.solver.groups.tuning import FEW, MINOR, SAFETY, VARIANCE_GROWTH, WAITS
 from lpigd_dist.solver.tuning import TUNING
 
 Outcome = TypeVar("Outcome")
@@ -42,6 +42,7 @@ class GroupSearch:
         self._every = np.ones(len(self.layout.index), bool)
         self._steps = TrustRegions(simulator)
         self._last_scoring, self._scoring_share = np.zeros(0), 1.0
+        self._last_move, self._relaxation = np.zeros(0), 1.0
 
     def begin(self, u: Array, earlier: Point | None = None, insists: bool = True) -> Asking[bool]:
         """Take the values at u, and the variances of an `earlier` point. If it `insists`, a failed call is raised."""
@@ -50,9 +51,9 @@ class GroupSearch:
             if not insists:
                 return False
             yield from self.simulator.insist()
-        variances = (FIRST_SPREAD * objective.sizes(u)[self.layout.typical]) ** 2
+        variances = objective.first_variances(u)
         self.point = replace(earlier, u=u, eta=eta) if earlier else Point(u, eta, objective.first_scale(eta), variances)
-        self._steps = TrustRegions(self.simulator)
+        self._steps, self._last_move, self._relaxation = TrustRegions(self.simulator), np.zeros(0), 1.0
         # A fit that has come near enough for second derivatives would only go astray without them.
         renews, self._second = self._second and not self.simulator.exact.any(), None
         if renews:
@@ -66,7 +67,9 @@ class GroupSearch:
         for _ in range(most_steps):
             self.simulator.evaluations.reason = "relinearise: the groups have moved"
             yield from self.differences.update(self.point.u[layout.index], self.point.eta, moved)
-            model = yield from self._sharpened(self._settled(), target(), idle > 1)
+            yield from self._to_modes(target())
+            variances = self.point.variances
+            model = self._relaxed((yield from self._sharpened(self._settled(), target(), idle > 1)), variances)
             # Steps that shrink slowly have further to go than the next one says.
             now = np.append(model.distances.groups, model.distances.outer)
             if before is not None:
@@ -79,14 +82,16 @@ class GroupSearch:
             yield None
             model = self.model = model if model.tolerance == self.tolerance() else self._model()
             idle, best = idle + 1 if remaining.total > TUNING.slowest_rate * best else 0, min(best, remaining.total)
-            ends = self.estimate.total <= SAFETY * target() or remaining.total < MINOR * min(errors.total, 1.0)
+            ends = self.estimate.total <= (SAFETY if idle < 2 else 1.0) * target()
+            ends |= remaining.total < MINOR * min(errors.total, 1.0)
             if not (ends and np.isfinite(errors.total)) and idle < TUNING.patience:
                 if self.steps_left <= 0:
                     return Ending("budget", "its iterations are used up")
                 self.steps_left -= 1
                 self.point, gain = yield from self._steps.take(model, remaining, target())
                 moved = layout.using(self.point.u != model.point.u)
-                idle *= gain < TUNING.least_gain
+                # The marginal likelihood's gain is only predicted, so short steps could seem to gain for ever.
+                idle *= gain < (1 / 2 if model.curving else TUNING.least_gain)
                 explored &= not explores or gain < TUNING.least_gain
                 continue
             if not explored and (found := (yield from explore(model, self.simulator, weak_unknowns(model)))):
@@ -105,16 +110,30 @@ class GroupSearch:
     def _model(self) -> GroupLocalModel:
         return GroupLocalModel(self.objective, self.point, self.differences, self._second, self.walls, self.tolerance())
 
+    def _to_modes(self, target: float) -> Asking[None]:
+        """The marginal likelihood's gradient holds at the groups' modes, so a few that lag go there first."""
+        layout = self.layout
+        for _ in range(WAITS if self._second else 0):
+            model = self._model()
+            own = model.distances.groups
+            far = own > max(np.quantile(own, 1 - FEW), model.distances.outer / 5, MINOR * target)
+            if not far.any():
+                break
+            self.point, _ = yield from self._steps.take(model, model.distances, target, far)
+            moved = layout.using(self.point.u != model.point.u)
+            yield from self.differences.update(self.point.u[layout.index], self.point.eta, moved)
+
     def _settled(self) -> GroupLocalModel:
         """The model with the noise and the spreads that this Jacobian implies."""
         objective, model = self.objective, self._model()
+        highest = np.maximum(objective.first_variances(self.point.u), VARIANCE_GROWTH * self.point.variances)
         for _ in range(MOST_SCORINGS):
             point, settled = self.point, True
             if not objective.rule.known and not objective.scores_noise:
                 self.point = replace(point, scale=model.rescaled())
                 settled = bool(np.abs(self.point.scale / point.scale - 1).max() < TUNING.scale_drift)
             if objective.is_marginal:
-                self._score(model)
+                self._score(model, highest)
             model = model if self.point is point else self._model()
             if objective.is_marginal:
                 left = model.lengths(0 * model.gradient, model.scoring.gradient).outer
@@ -123,10 +142,25 @@ class GroupSearch:
                 break
         return model
 
-    def _score(self, model: GroupLocalModel) -> None:
-        point, scoring, r = self.point, model.scoring, len(self.point.variances)
-        move, last = scoring.step(self.tolerance(), model.floored), self._last_scoring
+    def _relaxed(self, model: GroupLocalModel, before: Array) -> GroupLocalModel:
+        """The groups answer to the variances, which may then swing from step to step. Aitken's factor damps that."""
+        if not model.curving:
+            return model
+        move, last = model.point.variances - before, self._last_move
+        self._last_move, r = move, len(move)
         if len(last):
+            pull = model.scoring.information[:r, :r] @ (last - move)
+            factor = last @ pull / ((last - move) @ pull + 1e-300)
+            self._relaxation = float(np.clip(self._relaxation * (factor if factor > 0 else 2.0), 0.1, 1.0))
+        if self._relaxation == 1:
+            return model
+        self.point = replace(model.point, variances=before + self._relaxation * move)
+        return self._model()
+
+    def _score(self, model: GroupLocalModel, highest: Array) -> None:
+        point, scoring, r = self.point, model.scoring, len(self.point.variances)
+        move = scoring.step(self.tolerance(), model.floored, highest)
+        if len(last := self._last_scoring):
             # Fisher's information can understate the curvature, and the steps then swing to and fro.
             swings = move @ scoring.information @ last < -last @ scoring.information @ last / 2
             self._scoring_share = max(self._scoring_share / 2, 0.1) if swings else min(self._scoring_share * 1.3, 1.0)
@@ -140,9 +174,21 @@ class GroupSearch:
         """Better derivatives, once their errors matter beside the distance that is left."""
         layout, differences, z = self.layout, self.differences, self.point.u[self.layout.index]
         distance = model.distances.total * (not stuck)
-        if distance < 1 and model.staleness > max(MINOR * target, distance):
+        is_stale = distance < 1 and model.staleness > max(MINOR * target, distance)
+        if (is_stale or stuck) and not differences.knows_noise and self.simulator.exact.all():
+            self.simulator.evaluations.reason = "measure the noise: short differences would magnify a solver's jumps"
+            if (yield from differences.measure_noise(z)) and not is_stale:
+                yield from differences.update(z, self.point.eta, self._every)
+                model = self._settled()
+        if is_stale:
             self.simulator.evaluations.reason = "relinearise: the marginal likelihood needs second derivatives"
-            self._second = yield from differences.second(z, self.point.eta, self._every)
+            cells = self._every
+            if self._second:
+                # The cells that have moved least keep theirs, as long as that leaves a minor error.
+                squares = np.sort(model.moves**2)
+                kept = np.cumsum(squares) / squares.sum() < (0.7 * MINOR * target / model.staleness) ** 2
+                cells = model.moves**2 >= squares[np.count_nonzero(kept)]
+            self._second = yield from differences.second(z, self.point.eta, cells, self._second)
             model = self._settled()
             distance = model.distances.total * (not stuck)
         errors, bearable = model.derivative_errors, max(2 * MINOR * target, distance / 2)

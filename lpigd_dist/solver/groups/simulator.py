@@ -27,6 +27,11 @@ class Simulator:
         self._outputs = len(evaluations.problem.outputs)
         self._rounds_parameters = any(each.format for each in evaluations.problem.parameters)
 
+    @property
+    def jacobian_calls(self) -> int:
+        """For the values and the forward differences at all rows."""
+        return len(self.run_site) * (len(self.layout.shared) + 1)
+
     def snapped(self, z: Array) -> Array:
         """`Space.snapped` for each line."""
         space = self.evaluations.space
@@ -39,15 +44,19 @@ class Simulator:
         space = self.evaluations.space
         return np.array([space.quanta(each) for each in z]) if self._rounds_parameters else space.quanta(z)
 
-    def values(self, points: Sequence[Array], cells: Mask) -> Asking[Array]:
-        """(points, n, q) values of η at each (cells, p) point, in one round. Other and failed rows are NaN."""
+    def values(self, points: Sequence[Array], cells: Mask, only: Mask | None = None) -> Asking[Array]:
+        """(points, n, q) values of η at each (cells, p) point, in one round. Other and failed rows are NaN.
+
+        If `only` is given, no other runs are called.
+        """
         row_cell = self.layout.row_cell
         values = np.full((len(points), len(row_cell), self._outputs), np.nan)
         if self.surrogate and (interpolated := (cells & ~self.exact)[row_cell]).any():
             for found, z in zip(values, points, strict=True):
                 np.copyto(found, self.surrogate(z), where=interpolated[:, None])
         if (called := cells & self.exact).any():
-            runs, rows = np.flatnonzero(called[self.run_cell]), np.flatnonzero(called[row_cell])
+            chosen = called[self.run_cell] & (True if only is None else only)
+            runs, rows = np.flatnonzero(chosen), np.flatnonzero(chosen[self.row_run])
             slots = np.cumsum(called)[self.run_cell[runs]] - 1 + called.sum() * np.arange(len(points))[:, None]
             zs = np.concatenate([z[called] for z in points])
             lines, first = yield from self.call(np.tile(self.run_site[runs], len(points)), zs, slots.ravel())

@@ -68,9 +68,10 @@ def conclude_groups(
     )
     errors = np.where(undetermined | bound, np.nan, np.sqrt(inverse.variances * dispersion))
     per = {each.parameter: each for each in _group_values(setting, layout, u, errors)}
+    unknown = space.named(unidentified)
     for index, name in enumerate(space.named(layout.random)):
         spread = 0.0 if vanished[index] else float(np.sqrt(point.variances[index]))
-        stderr = float(model.scoring.stderr[index] / 2 / spread) if spread else None
+        stderr = float(model.scoring.stderr[index] / 2 / spread) if spread and name not in unknown else None
         per[name] = replace(per[name], spread=spread, spread_stderr=stderr)
     solution = replace(
         solution,
@@ -79,7 +80,7 @@ def conclude_groups(
         stderr_robust=stderr_robust,
         intervals=intervals,
         at_bound=space.named(at_bound),
-        unidentified=space.named(unidentified),
+        unidentified=unknown,
         per=tuple(per.values()),
     )
     own = warnings_of(

@@ -11,7 +11,7 @@ from lpigd_dist.solver.derivatives.calibration import Calibration
 from lpigd_dist.solver.derivatives.noise import measure_noise
 from lpigd_dist.solver.derivatives.outputs import OracleOutputs
 from lpigd_dist.solver.driver import Solver
-from lpigd_dist.solver.groups.tuning import NOISE_LINE, POOLED_JACOBIANS, POOLED_SHARE
+from lpigd_dist.solver.groups.tuning import FIRST_REACH, LEAST_REACH, NOISE_LINE, POOLED_JACOBIANS, POOLED_SHARE
 from lpigd_dist.solver.problem import Method
 from lpigd_dist.solver.space import ParameterSizes
 from lpigd_dist.solver.tuning import TUNING
@@ -24,6 +24,7 @@ class Start:
     sizes: ParameterSizes
     steps: Array  # (p,): first differences, and 0 for a parameter that has shown no effect.
     noise: Array  # (n, q): the oracle's own error in η.
+    reach: Array  # (p,): how far from z the groups are first looked for.
 
 
 def find_start(outputs: OracleOutputs, method: Method, width: int, pooling_is_cheap: bool) -> Asking[Start]:
@@ -47,7 +48,23 @@ def find_start(outputs: OracleOutputs, method: Method, width: int, pooling_is_ch
         noise, lines = noise[: len(found[1])], lines[: len(found[1])]
     typical = np.sqrt(np.mean((noise * outputs.root(lines)) ** 2, axis=0))
     root = outputs.measured.linked(outputs.link).root
-    return Start(z, outputs, sizes, calibration.steps, typical / np.where(root > 0, root, np.inf))
+    reach = FIRST_REACH * sizes.at(z)
+    if pooling_is_cheap and calibration.steps.all():
+        explaining = yield from _explaining_changes(outputs, ids, z, calibration.steps)
+        reach = np.clip(TUNING.surprising * explaining, LEAST_REACH * sizes.at(z), reach)
+    return Start(z, outputs, sizes, calibration.steps, typical / np.where(root > 0, root, np.inf), reach)
+
+
+def _explaining_changes(outputs: OracleOutputs, ids: Indices, z: Array, steps: Array) -> Asking[Array]:
+    """(p,): the change of each parameter whose effect is as large as the residuals. The groups differ by no more."""
+    evaluations, space, lines = outputs.evaluations, outputs.evaluations.space, outputs.evaluations.sites.lines(ids)
+    points = np.array([space.snapped(z + move) for move in np.diag(np.copysign(steps, space.room(z)))])
+    if not (yield from evaluations.succeeds([(ids, each) for each in points])):
+        return np.full(len(z), np.inf)
+    measured, eta = outputs.at(lines), evaluations[z].values[lines]
+    weights = measured.root / outputs.sizes.signal
+    effects = np.array([np.linalg.norm((evaluations[each].values[lines] - eta) * weights) for each in points])
+    return np.asarray(np.abs(np.diag(points - z)) * np.linalg.norm((eta - measured.y) * weights) / (effects + 1e-150))
 
 
 def _is_poor(outputs: OracleOutputs, ids: Indices, z: Array) -> bool:

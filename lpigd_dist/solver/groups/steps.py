@@ -6,7 +6,7 @@ import numpy as np
 
 from lpigd_dist.calls import Array, Mask
 from lpigd_dist.solver.asking import Asking
-from lpigd_dist.solver.groups.blocks import Blocks, apply, diagonals, pseudo_inverse
+from lpigd_dist.solver.groups.blocks import PRIOR_WEIGHT, Blocks, apply, diagonals, pseudo_inverse
 from lpigd_dist.solver.groups.layout import Layout
 from lpigd_dist.solver.groups.objective import Distances, GroupLocalModel, Point
 from lpigd_dist.solver.groups.simulator import Simulator
@@ -32,8 +32,10 @@ class TrustRegions:
         self._radii = np.full(self._layout.groups + 1, FIRST_RADIUS)
         self._waits = 0  # The others have waited for lagging groups this often.
 
-    def take(self, model: GroupLocalModel, remaining: Distances, target: float) -> Asking[tuple[Point, float]]:
-        """The next point, and the fall of the loss. Once most groups have settled, only the others move."""
+    def take(
+        self, model: GroupLocalModel, remaining: Distances, target: float, alone: Mask | None = None
+    ) -> Asking[tuple[Point, float]]:
+        """The next point, and the fall of the loss. Groups may move `alone`, as they do once most have settled."""
         layout, point, fixed = self._layout, model.point, model.held
         self._simulator.evaluations.reason = f"step: the optimum is {remaining.total:.2g} standard errors away"
         if remaining.outer < 2 * MINOR * target < remaining.total:
@@ -41,8 +43,14 @@ class TrustRegions:
         # A few groups that are far from their own optimum would mislead what all share, so they go first.
         own = model.distances.groups
         far = (own > LAGGING * max(np.median(own), 1 / TUNING.surprising)) & (self._radii[:-1] > FIRST_RADIUS / 10)
-        if far.any() and own[far] @ own[far] > own @ own / 2 and self._waits < TUNING.patience:
-            fixed, self._waits = model.held | layout.joined(True, ~far[:, None]), self._waits + 1
+        if alone is None and far.any() and own[far] @ own[far] > own @ own / 2 and self._waits < TUNING.patience:
+            alone, self._waits = far, self._waits + 1
+        if alone is not None:
+            fixed = model.held | layout.joined(True, ~alone[:, None])
+        hessian = model.hessian
+        if model.curving and layout.split(fixed)[0].all():
+            convex = model.curving.convex[:, None, None]
+            hessian = replace(hessian, inner=np.where(convex, model.curving.hessian, hessian.inner))
         # The outer region holds for the root mean square of a parameter's values.
         counts = np.bincount(layout.owner[: layout.outer], minlength=len(layout.shared))[layout.owner]
         sizes = model.sizes * layout.joined(np.sqrt(layout.split(counts)[0]), 1.0)
@@ -54,11 +62,13 @@ class TrustRegions:
         move, held, retries = np.zeros(len(layout)), fixed, 0
         for _ in range(MOST_TRIALS):
             tried = move
-            move = trust_region_step(model.hessian, model.gradient, model.error, sizes, self._radii, walls, held, move)
+            move = trust_region_step(hessian, model.gradient, model.error, sizes, self._radii, walls, held, move)
             u = np.select([move <= walls[0], move >= walls[1]], list(model.walls), point.u + move)
             trial = yield from self._try(model, np.where((move == tried) & (retries > 0), trial.u, u), trial)
             lengths = step_lengths(layout, move, sizes)
-            predicted = model.known_falls(point.u + move) - np.append(model.change(move), 0.0)
+            inner = layout.split(move)[1]
+            bend = np.sum(inner * apply(hessian.inner - model.hessian.inner, inner), axis=1) / 2
+            predicted = model.known_falls(point.u + move) - np.append(model.change(move) + bend, 0.0)
             if lengths[-1] and not retries and trial.falls.sum() + np.linalg.norm(slack) < POOR * predicted.sum():
                 trial = yield from self._corrected(model, trial, lengths[:-1])
             # A group answers for its own step, and for a share of the one that all take together.
@@ -172,7 +182,8 @@ def _shortened(matrices: Array, moves: Array, free: Mask, floor: Array, sizes: A
     long, moves = np.linalg.norm(moves / sizes, axis=1) > 1.2 * radii, moves.copy()
     damping = _damping(matrices[long], moves[long], free[long], sizes[long], radii[long])
     damped = matrices[long] + diagonals(damping[:, None] / sizes[long] ** 2)
-    moves[long] = apply(pseudo_inverse(damped, free[long], floor[long])[0], apply(matrices[long], moves[long]))
+    inverse = pseudo_inverse(damped, free[long], floor[long] / np.sqrt(PRIOR_WEIGHT))[0]
+    moves[long] = apply(inverse, apply(matrices[long], moves[long]))
     return moves
 
 
