@@ -7,13 +7,14 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from lpigd_dist.backends import open_backend
-from lpigd_dist.check.forecast import Forecast, forecast
+from lpigd_dist.check.forecast import Forecast, forecast, forecast_groups
 from lpigd_dist.check.interference import check_interference
 from lpigd_dist.check.probes import Findings, Prober
 from lpigd_dist.job.job import Job
 from lpigd_dist.job.validation import listing
 from lpigd_dist.journal.record import Record
 from lpigd_dist.rounds import Rounds, Watcher
+from lpigd_dist.solver.groups.driver import GroupSolver
 from lpigd_dist.solver.optimize import OPTIMIZERS
 from lpigd_dist.solver.problem import Method
 from lpigd_dist.solver.trajectories import own_sites, shared_sites
@@ -32,7 +33,7 @@ MOST_NOISES = 8
 @dataclass(frozen=True)
 class Checkup:
     rows: int
-    distinct: int  # rows or trajectories
+    distinct: int  # rows or trajectories, counted apart for each group
     oracle_calls: int
     rows_tried: int
     seconds_per_call: float
@@ -87,24 +88,30 @@ class _Stopwatch(Watcher):
 def check_job(job: Job) -> Checkup:
     """It writes nothing, and raises OracleError if the oracle fails at a row that the job would not drop."""
     problem, signature, stopwatch = job.problem, job.oracle.signature, _Stopwatch()
+    # The fit's own solver refuses what does not go with groups, and knows how they split the calls.
+    groups = GroupSolver(problem, job.method).simulator if problem.has_groups else None
+    problem = groups.evaluations.problem if groups else problem
+    sites = groups.evaluations.sites if groups else own_sites(problem, job.method.seed)
     with closing(open_backend(job.oracle, job.run, None)) as backend:
-        sites = own_sites(problem, job.method.seed)
         prober = Prober(problem, sites, signature.along[1:] if problem.has_signals else ())
         scheduler = Scheduler(backend, signature.width, job.timeout, duplicates=False)
         rounds = Rounds(backend, scheduler, Record(), watcher=stopwatch)
         found = rounds.drive(prober.rounds())
         check_interference(rounds, problem.parameters, prober.rows[0].x, prober.rows[0].along)
-        sites = rounds.drive(shared_sites(prober.evaluations, job.method.seed))
+        sites = sites if groups else rounds.drive(shared_sites(prober.evaluations, job.method.seed))
         width = rounds.width
     seconds = float(np.median(stopwatch.seconds))  # a worker's first call may compile or load
     is_flat = bool(found.idle_parameters or found.flat_parameters)
-    cost = forecast(problem, job.method, sites, found.has_jacobian, is_flat, seconds, width)
+    if groups:
+        cost = forecast_groups(groups, job.method, is_flat, seconds, width)
+    else:
+        cost = forecast(problem, job.method, sites, found.has_jacobian, is_flat, seconds, width)
     names = problem.outputs or prober.space.names
     relative = dict(zip(names, (found.noise / np.where(found.size > 0, found.size, 1.0)).tolist(), strict=True))
     warnings = [*job.warnings, *_about_oracle(found, relative, rounds.failed_calls), *_about_cost(job, cost, stopwatch)]
     return Checkup(
         rows=len(problem.x),
-        distinct=len(sites),
+        distinct=len(groups.run_site if groups else sites),
         oracle_calls=rounds.oracle_calls,
         rows_tried=found.rows_tried,
         seconds_per_call=seconds,

@@ -6,6 +6,8 @@ appetite changes.
 
 from dataclasses import dataclass
 
+from lpigd_dist.solver.groups.refinement import no_surrogate
+from lpigd_dist.solver.groups.simulator import Simulator
 from lpigd_dist.solver.problem import Method, Problem
 from lpigd_dist.solver.setting import eagerness
 from lpigd_dist.solver.surrogate.sites import Sites
@@ -25,6 +27,9 @@ BELOW, ABOVE, ROUGH = 8.0, 4.0, 10.0
 ROUNDS = (5, 40)
 # A solver without interpolation makes so many passes over every row, each with its differences.
 ALL_ROWS_PASSES = (3, 20)
+# A fit with groups takes about so many calls on its surrogate. Without one it takes so many Jacobians, and for random
+# parameters so many sets of second derivatives.
+GROUP_SURROGATE_CALLS, GROUP_JACOBIANS, SECOND_DERIVATIVES = 2000, 9, 2
 
 
 @dataclass(frozen=True)
@@ -57,9 +62,23 @@ def forecast(
         return share * len(sites) * each * WIDE_GROWTH ** eagerness(width) * method.starts
 
     middle = typical(1.0 if reason else nodes / len(sites))
-    counts = middle, middle / BELOW, middle * ABOVE, min(middle * ROUGH, typical(1.0)) * ABOVE
-    likely, low, high, rough = map(_two_digits, counts)
-    fewest, most = (_two_digits(len(sites) * (1 + slopes) * passes) for passes in ALL_ROWS_PASSES)
+    return _around(middle, min(middle * ROUGH, typical(1.0)), len(sites) * (1 + slopes), reason, seconds, width)
+
+
+def forecast_groups(simulator: Simulator, method: Method, is_flat: bool, seconds: float, width: int) -> Forecast:
+    """The same for a fit with `per`, which calls every row once its surrogate proves too coarse."""
+    layout, reason = simulator.layout, no_surrogate(simulator, method)
+    p, m = len(layout.shared), len(layout.inner)
+    second = len(simulator.run_site) * (2 * p + m * p - m * (m + 1) // 2) * bool(layout.random.any())
+    exact = GROUP_JACOBIANS * simulator.jacobian_calls + SECOND_DERIVATIVES * second
+    middle = (exact if reason else min(GROUP_SURROGATE_CALLS, exact)) * (FLAT_START if is_flat else 1)
+    return _around(middle, max(exact, middle), simulator.jacobian_calls, reason, seconds, width)
+
+
+def _around(middle: float, if_rough: float, jacobian: int, reason: str | None, seconds: float, width: int) -> Forecast:
+    """From the likely calls for a smooth model and for a rough one, and those of a Jacobian on all rows."""
+    likely, low, high, rough = map(_two_digits, (middle, middle / BELOW, middle * ABOVE, if_rough * ABOVE))
+    fewest, most = (_two_digits(jacobian * passes) for passes in ALL_ROWS_PASSES)
 
     def wall(calls: int, rounds: int) -> float:
         return seconds * max(calls / width, min(rounds, calls))
