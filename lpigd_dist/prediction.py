@@ -265,9 +265,12 @@ def _show_bands(job: Job, fitted: Result, found: BandForecast, has_draws: bool) 
     across = (along[0], problem.along[:, 0]) if problem.along is not None else None
     if across is None and np.count_nonzero(varies := np.ptp(problem.x, axis=0)) == 1:
         across = problem.inputs[varies.argmax()], problem.x[:, varies.argmax()]
+    varying = np.count_nonzero(np.ptp(problem.x, axis=0)) + sum(len(each.labels) > 1 for each in problem.groupings)
+    varying += 0 if problem.along is None else np.count_nonzero(np.ptp(problem.along, axis=0))
+    is_curve = bool(across and varying == 1 and np.ptp(across[1]) > 0 and not problem.categorical)
     columns = found.values, measurements(problem), *(found.bands[name] for name in BANDS[1:])
     outputs = {name: [each[:, j] for each in columns] for j, name in enumerate(problem.outputs)}
-    figures.show_bands(fitted, across, outputs, "the posterior" if has_draws else "the robust errors")
+    figures.show_bands(fitted, across, outputs, "the posterior" if has_draws else "the covariance", is_curve)
 
 
 def _compared(

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MOST_CORNER = 8  # With more parameters the panels are too small to read.
 BINS = 30
+ORANGE = " Measurements are orange."
 LOG_RATIO = 5.0  # A `log` parameter that spans less reads better on a plain axis.
 
 
@@ -56,22 +57,42 @@ def show_corner(posterior: "Posterior", logged: Sequence[str]) -> None:
 
 
 def show_bands(
-    result: Result, across: tuple[str, Array] | None, outputs: Mapping[str, Sequence[Array]], source: str
+    result: Result,
+    across: tuple[str, Array] | None,
+    outputs: Mapping[str, Sequence[Array]],
+    source: str,
+    is_curve: bool,
 ) -> None:
-    """Each output has its values, measurements, and the ends of the model's band and of a measurement's."""
-    made = []
+    """Each output has its values, measurements, and the ends of the model's band and of a measurement's.
+
+    With `is_curve` the rows differ in nothing but `across`, so neighbours can be joined.
+    """
+    made, has_measurements = [], False
     for name, (values, measured, *ends) in list(outputs.items())[:MOST_OUTPUTS]:
         label, x = across or (f"{name}, predicted", values)
         sideways, up = Scale.around(x), Scale.around(*ends, measured, log=False)
-        columns, marks = sideways.cells(x, COLUMNS), []
-        for style, (low, high) in (("band wide", ends[2:]), ("band", ends[:2])):
-            # Each row fills its column from one end to the other, so any number of rows takes the same room.
-            starts, stops = (plots.counts(columns, up.cells(each, LINES)) for each in (high, low))
-            marks.append(Mark(style, plots.runs(np.cumsum(starts - stops, axis=0) + stops > 0, cap=0)))
-        marks.append(Mark("nodes many", plots.dots(plots.counts(columns, up.cells(measured, LINES)) > 0)))
+        columns = sideways.cells(x, COLUMNS)
+        if is_curve and np.isfinite(ends).all():
+            marks = _ribbons(sideways.place(x), *(up.place(each) for each in (values, *ends)))
+        else:
+            marks = []
+            for style, (low, high) in (("band wide", ends[2:]), ("band", ends[:2])):
+                # Each row fills its column from one end to the other, so any number of rows takes the same room.
+                starts, stops = (plots.counts(columns, up.cells(each, LINES)) for each in (high, low))
+                marks.append(Mark(style, plots.runs(np.cumsum(starts - stops, axis=0) + stops > 0, cap=0)))
+        marks.append(Mark("nodes many", plots.dots(plots.counts(columns, up.cells(measured, LINES)) > 0), 0.7))
         made.append(Plot(sideways.axis(label), up.axis(name), marks))
+        has_measurements |= bool(np.isfinite(measured).any())
     hint = f"95% bands of the last prediction, from {source}: dark for the model's value, light for a new measurement."
-    add_supplement(result, "bands", Supplement("Prediction bands", f"{hint} Measurements are orange.", made))
+    add_supplement(result, "bands", Supplement("Prediction bands", hint + ORANGE * has_measurements, made))
+
+
+def _ribbons(x: Array, values: Array, *ends: Array) -> list[Mark]:
+    """From places between 0 and 1, through two rows in each column at most."""
+    rows = np.unique((2 * COLUMNS * x).astype(np.intp), return_index=True)[1]
+    around = np.r_[x[rows], x[rows[::-1]]]
+    wide, narrow = (plots.line(around, np.r_[low[rows], high[rows[::-1]]]) for low, high in (ends[2:], ends[:2]))
+    return [Mark("ribbon wide", wide), Mark("ribbon", narrow), Mark("curve", plots.line(x[rows], values[rows]))]
 
 
 def _scale(values: Array, is_logged: bool) -> Scale:
@@ -79,4 +100,4 @@ def _scale(values: Array, is_logged: bool) -> Scale:
 
 
 def _verdict(outcome: "AnalysisOutcome") -> str:
-    return " ".join([f"{outcome.status.capitalize()}: {outcome.message}", *outcome.warnings])
+    return " ".join([f"{outcome.status.capitalize()}. {outcome.message}", *outcome.warnings])

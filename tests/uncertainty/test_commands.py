@@ -39,7 +39,7 @@ def test_a_folder_is_profiled_on_workers_until_its_data_changes(line, tmp_path, 
     page = Path("out/report.html").read_text()
     assert "Profile likelihoods" in page and "<b>" not in page
     predicted = json.loads(lpigd("predict out data.csv --on inline --where x>0.5 --hidden-rows keep --json").stdout)
-    assert predicted["rows"] == 6
+    assert predicted["rows"] == 6 and 'class="ribbon wide"' in Path("out/report.html").read_text()
     Path("data.csv").write_text(Path("data.csv").read_text() + "2,5\n")
     with pytest.raises(JobError, match="not the one that was fitted"):
         lpigd("sample out --on inline")
