@@ -80,7 +80,8 @@ class ProfileSearch:
             # A flat profile turns the same error of the criterion into a larger one of its end.
             worst = max(end.errors[1] for end in self._ends)
             goal = min(goal, design.input_error * INPUT_GOAL / worst) if worst > 1.3 * INPUT_GOAL else goal
-            if not (yield from design.refine(goal)):
+            assessed = design.input_error  # New points can raise it, and the ends' errors with it.
+            if not (yield from design.refine(goal)) and design.input_error <= 1.05 * assessed:
                 break
         self._locate()
         self._status = "converged" if self._is_within(TOLERANCE) else "stalled"
