@@ -43,7 +43,7 @@ def report(tmp_path):
 def test_the_verdict_comes_first_and_then_each_part(report, finished):
     html = report(*finished())
     assert re.findall(r"<h[12]>([^<]*?) ?<", html) == [
-        "Converged", "Parameters", "Correlations", "Measured against predicted", "Residuals", "Nodes over the data",
+        "Converged", "Parameters", "Correlations", "Measured against predicted", "Nodes over the data", "Residuals",
         "Convergence", "Timeline of the workers",
     ]  # fmt: skip
     assert ">0.75</td>" in html
