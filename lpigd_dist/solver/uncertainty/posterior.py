@@ -29,7 +29,8 @@ EXPLORING_STEPS = 40
 LEAST_STEPS = 400
 MOST_THINNING = 40  # Chains that need more would take minutes.
 EFFECTIVE = 10_000  # The whole chains aim at this size, which leaves a quantile at 2.5% an error of 0.03.
-CHANCE_GOAL = 0.05  # A long tail needs more, until its quantile's error is this.
+CHANCE_GOAL = 0.03  # A long tail needs more, until its quantile's error is this too.
+LONGEST = 4  # Chains grow to this many times their steps before they are thinned.
 GOOD_R_HAT = 1.01
 REALISATIONS = 12  # This many random errors of the surrogate show how far its quantiles may be off.
 LARGEST_MISS = 0.3  # Importance weights whose logarithms spread by this keep nine tenths of the draws.
@@ -211,7 +212,7 @@ class PosteriorSearch:
         self._advance(1.0, EXPLORING_STEPS)
         self._advance(1.0, EXPLORING_STEPS)
         while True:
-            found = self._advance(1.0, steps, thin)
+            found = self._advance(1.0, steps * min(thin, LONGEST), -(-thin // LONGEST))
             whole, r_hat = chains.effective_size(found), chains.r_hat(found)
             chance, error = chains.chance_error(found.reshape(-1, p), whole), self._error(self._some(found, 6000), 1.0)
             lack = max(
