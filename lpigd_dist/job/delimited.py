@@ -1,7 +1,7 @@
 """CSV and TSV, a chunk of lines at a time.
 
 The standard library's reader splits them. polars is quicker, but it joins, pads or cuts irregular rows without
-a word, and loses count of the lines.
+a word, and loses count of the lines. So it gets only the chunks that are shown to be regular.
 """
 
 import contextlib
@@ -29,9 +29,11 @@ from lpigd_dist.job.summaries import find_labels
 if TYPE_CHECKING:
     from _csv import Reader
 
-CHUNK = 1 << 20  # characters: polars' set-up is negligible at this size, and so is the memory
+CHUNK = 1 << 22  # characters: polars' set-up is negligible at this size, and so is the memory
 SEPARATORS = ("\t", ";", ",", "|")  # a lone column takes the first, which leaves its decimal commas whole
 LONGEST_CELL = 10_000_000  # characters; a quote that is never closed makes the rest of the file one cell
+NUMERIC = b"0123456789.,eE+-"
+PLAIN = bytes(set(range(256)) - set(b'"\0\r\n '))
 
 
 @dataclass
@@ -62,6 +64,35 @@ class Splitter:
         lines = self.line + 1 + np.array(ends[:-1], dtype=np.intp)
         self.line += ends[-1]
         return cells, lines
+
+    def regular(self, texts: list[str], positions: list[int]) -> tuple[dict[int, pl.Series], bool] | None:
+        """These columns, and whether any cell has words. None if a line has anything that needs `split`."""
+        text, mark = "".join(texts).encode(), self.separator.encode()
+        if (
+            len(mark) > 1
+            or mark.isdigit()
+            or self.width == 1
+            or (len(text) > LONGEST_CELL and max(map(len, texts)) > LONGEST_CELL)
+        ):
+            return None
+        rest = text.translate(None, NUMERIC.replace(mark, b""))
+        line, special = mark * (self.width - 1) + b"\n", rest.translate(None, PLAIN.replace(mark, b""))
+        if special.replace(b" ", b"") != line * len(texts):
+            return None
+        if b" " in special and (text.startswith(b" ") or mark + b" " in text or b"\n " in text):
+            return None
+        # A header of our own comes first, or polars would look for a byte order mark or a compression in the cells.
+        header = self.separator.join(map(str, range(self.width))).encode() + b"\n"
+        frame = pl.read_csv(header + text, separator=self.separator, infer_schema=False)
+        columns = {position: frame.to_series(position).fill_null("").alias("") for position in positions}
+        if len(frame) != len(texts) or blank_rows(list(columns.values())).any():
+            return None
+        return columns, len(rest) > len(special)
+
+    def advance(self, count: int) -> Indices:
+        """The numbers of the next lines."""
+        self.line += count
+        return self.line + 1 - count + np.arange(count)
 
     def _padded(self, row: list[str], index: int) -> list[str]:
         if len(row) != self.width and "".join(row).strip():
@@ -110,17 +141,24 @@ def _read_rows(
     width, labelled = splitter.width, label_positions(splitter.width)
     columns = {position: pl.Series(dtype=pl.String) for position in positions.values()}
     kept, labels, unused = [np.empty(0, np.intp)], [], None
-    for chunk in itertools.chain([texts + stream.readlines(CHUNK)], iter(lambda: stream.readlines(CHUNK), [])):
-        cells, lines = splitter.split(chunk, stream)
-        read = {position: pl.Series(cells[position::width], dtype=pl.String) for position in {*columns, *labelled}}
-        drop = blank_rows(list(read.values()))
+    wanted = list({*columns, *labelled})
+    for chunk in itertools.chain(
+        [texts + stream.readlines(CHUNK // 16 + 1)], iter(lambda: stream.readlines(CHUNK), [])
+    ):
+        if labels and (found := splitter.regular(chunk, wanted)):  # The first chunk has to give `unused` its cells.
+            (read, has_words), lines, cells = found, splitter.advance(len(chunk)), list[str]()
+            drop = np.zeros(len(chunk), bool)
+        else:
+            (cells, lines), has_words = splitter.split(chunk, stream), True
+            read = {position: pl.Series(cells[position::width], dtype=pl.String) for position in wanted}
+            drop = blank_rows(list(read.values()))
         for row in np.flatnonzero(drop):
             drop[row] = not "".join(cells[row * width : (row + 1) * width]).strip()
         drop |= np.isin(lines, np.array(skip, np.intp))
         for position, column in columns.items():
             column.append(read[position].filter(~drop) if drop.any() else read[position])
         kept.append(lines[~drop])
-        labels.append(find_labels([read[position] for position in labelled], lines))
+        labels.append(find_labels([read[position] for position in labelled if has_words], lines))
         if unused is None and splitter.separator != ",":
             sample = enumerate(cells[:UNUSED_CELLS])
             others = [cell for at, cell in sample if at % width not in columns and not drop[at // width]]

@@ -4,7 +4,7 @@ import sys
 
 import polars as pl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lpigd_dist import JobError
@@ -111,6 +111,27 @@ def test_rows_and_lines_do_not_depend_on_where_chunks_end(tmp_path_factory, note
         patch.setattr(delimited, "TITLE_LINES", 2)
         block = delimited.read_delimited(path, Wanted(("x", "y")), Dialect())
     assert list(zip(block.cells["x"], block.lines, strict=True)) == expected
+
+
+CELLS = ["1", "2,5", "", " 3", "4 ", "Total", "a b", "é", "\ufeff5", "x^", "#", "\t", "6;7", '"8"']
+
+
+@settings(max_examples=8)
+@given(st.lists(st.lists(st.sampled_from(CELLS), min_size=2, max_size=3), min_size=20, max_size=40))
+def test_regular_chunks_are_read_as_the_others_are(tmp_path_factory, rows):
+    path = tmp_path_factory.mktemp("regular") / "data.csv"
+    path.write_text("x;y\n0;0\n" + "".join(";".join(row) + "\n" for row in rows), encoding="utf-8")
+
+    def read():
+        block = delimited.read_delimited(path, Wanted(("x", "y")), Dialect())
+        return [list(each) for each in (*block.cells.values(), block.lines, block.labels.rows())], block.ragged
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited, "CHUNK", 6)
+        patch.setattr(delimited, "TITLE_LINES", 2)
+        quick = read()
+        patch.setattr(delimited.Splitter, "regular", lambda *_: None)
+        assert quick == read()
 
 
 def test_lines_left_out_as_units_or_notes_are_listed(load_job):
