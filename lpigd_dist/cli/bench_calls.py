@@ -104,19 +104,20 @@ def rows(
         typer.Option("--rows", min=100, help="Repeat it for several. [default: 10,000, 1,000,000 and 10,000,000]"),
     ] = None,
     parameters: Annotated[int, typer.Option(min=0, help="Of the gradient oracle; 0 leaves it out.")] = 10_000,
+    parquet: Annotated[bool, typer.Option("--parquet", help="Fit from a Parquet folder, written into --out.")] = False,
     width: Width = 2,
     out: Out = DEFAULT_OUT,
     as_json: Json = False,
 ) -> None:
     """Measure the coordinator's time and memory with many rows, and with many parameters."""
     from lpigd_dist.bench.calls import display
-    from lpigd_dist.bench.calls.rows import measure_parameters, measure_rows
+    from lpigd_dist.bench.calls.rows import measure_parameters, measure_parquet, measure_rows
 
     make_folder(out)
     scales = []
     for n in sizes or (10_000, 1_000_000, 10_000_000):
         typer.echo(f"Fitting {n:,} rows", err=True)
-        scales.append(measure_rows(n, width))
+        scales.append(measure_parquet(n, width, out) if parquet else measure_rows(n, width))
     if parameters:
         typer.echo(f"Fitting {parameters:,} parameters", err=True)
         scales.append(measure_parameters(parameters, width))

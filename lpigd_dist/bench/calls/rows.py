@@ -1,16 +1,21 @@
 """What the coordinator spends as rows or parameters grow. Each fit has a fresh process, for its peak memory."""
 
+import inspect
 import multiprocessing
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+import polars as pl
 from threadpoolctl import threadpool_limits
 
 from lpigd_dist import system
+from lpigd_dist.api import run
 from lpigd_dist.bench.calls.baseline import StandIn
 from lpigd_dist.bench.calls.builders import simulator_case
 from lpigd_dist.bench.calls.case import Case, Counter
@@ -18,6 +23,7 @@ from lpigd_dist.bench.calls.judge import central_differences, first_steps
 from lpigd_dist.bench.calls.tuning_set import RESPONSE_SPANS, response
 from lpigd_dist.calls import Array, Calls, drive
 from lpigd_dist.failed_rows.solver import RowDroppingSolver
+from lpigd_dist.report.result import Result
 from lpigd_dist.solver.problem import Method, Parameter, Problem
 from lpigd_dist.streaming.solver import StreamedSolver
 from lpigd_dist.streaming.table import is_streamed
@@ -26,6 +32,13 @@ from lpigd_dist.streaming.table import is_streamed
 BLOCK = 1_000_000
 # Rows of the problem with many parameters, and its ridge, which keeps it well conditioned.
 WIDE_ROWS, RIDGE = 20_000, 0.01
+JOB = """
+data = { file = "rows", inputs = ["x1", "x2", "x3"], outputs = ["y"] }
+oracle = { simulate = "model.py:response", vectorized = true }
+[parameters]
+""" + "\n".join(
+    f"t{j} = {{ start = {start}, min = {low}, max = {high} }}" for j, (_, start, low, high) in enumerate(RESPONSE_SPANS)
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,30 @@ class Footprint:
 
 
 def measure_rows(n: int, width: int) -> Footprint:
-    return _in_fresh_process(partial(_tall, n), _newton_distance, width)
+    return _in_fresh_process(partial(_tall, n), _distance_of_one, width)
+
+
+def measure_parquet(n: int, width: int, folder: Path) -> Footprint:
+    """A whole fit with its output folder, from files that are deleted afterwards. They take 75 bytes a row."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        (rows := Path(scratch, "rows")).mkdir()
+        for index, case in enumerate(_tall_parts(n)):
+            assert case.problem.y is not None
+            frame = pl.DataFrame(np.hstack([case.problem.x, case.problem.y]), schema=["x1", "x2", "x3", "y"])
+            frame.write_parquet(rows / f"{index:05}.parquet")
+        Path(scratch, "model.py").write_text(f"import numpy as np\nArray = np.ndarray\n{inspect.getsource(response)}")
+        Path(scratch, "job.toml").write_text(JOB)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            found, seconds, peak = pool.submit(_fit_folder, Path(scratch), width).result()
+    error = _newton_distance(_tall_parts(n), found.theta)
+    shape = "simulator, Parquet", n, len(found.theta)
+    return Footprint(*shape, found.status, found.oracle_calls, found.rounds, seconds, peak, error)
+
+
+def _fit_folder(folder: Path, width: int) -> tuple[Result, float, int]:
+    began = time.process_time()
+    found = replace(run(folder, out=folder / "out", workers=width), fitted=None)
+    return found, time.process_time() - began, system.peak_memory() >> 20
 
 
 def measure_parameters(p: int, width: int) -> Footprint:
@@ -69,8 +105,12 @@ def _measure(build: Callable[[], Case], judge: Callable[[Case, Array], float], w
     return Footprint(*shape, found.status, counter.calls, counter.rounds, seconds, peak, judge(case, found.theta))
 
 
-def _tall(n: int) -> Case:
-    rng = np.random.default_rng(0)
+def _tall_parts(n: int) -> Iterator[Case]:
+    return (_tall(min(BLOCK, n - at), seed) for seed, at in enumerate(range(0, n, BLOCK)))
+
+
+def _tall(n: int, seed: int = 0) -> Case:
+    rng = np.random.default_rng(seed)
     return simulator_case(rng, rng.uniform(-1, 1, (n, 3)), response, RESPONSE_SPANS, 0.1)
 
 
@@ -88,17 +128,22 @@ def _wide(p: int) -> Case:
     return Case("wide", Problem(x, tuple(Parameter(f"t{j}", 0.0) for j in range(p)), ("position", "height")), gradient)
 
 
-def _newton_distance(case: Case, theta: Array) -> float:
+def _distance_of_one(case: Case, theta: Array) -> float:
+    return _newton_distance([case], theta)
+
+
+def _newton_distance(parts: Iterable[Case], theta: Array) -> float:
     """The length of one Gauss-Newton step on all rows, which is the distance to a nearby optimum of a right model."""
-    x, y = case.problem.x, case.problem.y
-    assert y is not None
-    products = np.zeros((len(theta) + 1, len(theta) + 1))
-    for at in range(0, len(x), BLOCK):
-        residuals = partial(StandIn(x[at : at + BLOCK], np.ones(1), y[at : at + BLOCK]).residuals, Counter(case))
-        both = np.column_stack([central_differences(residuals, theta, first_steps(theta), case), residuals(theta)])
-        products += both.T @ both
+    products, rows = np.zeros((len(theta) + 1, len(theta) + 1)), 0
+    for case in parts:
+        x, y, rows = case.problem.x, case.problem.y, rows + len(case.problem.x)
+        assert y is not None
+        for at in range(0, len(x), BLOCK):
+            residuals = partial(StandIn(x[at : at + BLOCK], np.ones(1), y[at : at + BLOCK]).residuals, Counter(case))
+            both = np.column_stack([central_differences(residuals, theta, first_steps(theta), case), residuals(theta)])
+            products += both.T @ both
     fall = products[-1, :-1] @ np.linalg.solve(products[:-1, :-1], products[-1, :-1])
-    return float(np.sqrt(fall * (len(x) - len(theta)) / (products[-1, -1] - fall)))
+    return float(np.sqrt(fall * (rows - len(theta)) / (products[-1, -1] - fall)))
 
 
 def _relative_gradient(case: Case, theta: Array) -> float:
