@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from lpigd_dist.errors import JobError, LpigdError, OracleError, WorkerError
+from lpigd_dist.imports import importing
 
 if TYPE_CHECKING:
     from lpigd_dist.api import fit, minimize, run
@@ -62,7 +63,8 @@ if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of 
             return importlib.import_module("importlib.metadata").version("lpigd-dist")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        with importing():
+            return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -13,6 +13,7 @@ from lpigd_dist.backends import open_backend
 from lpigd_dist.calls import Calls, Replies, drive
 from lpigd_dist.errors import LpigdError, OracleError, WorkerError
 from lpigd_dist.files import LOG_FILE
+from lpigd_dist.imports import importing
 from lpigd_dist.interruption import Interruption
 from lpigd_dist.job.job import Job
 from lpigd_dist.journal.database import open_journal
@@ -107,7 +108,7 @@ class _Fit(Watcher):
             try:
                 backend = stack.enter_context(closing(open_backend(job.oracle, job.run, log)))
                 self._interruption.listen()  # Ray sets its own handler when it starts
-                with self._interruption.delayed():  # an import that is cut short cannot always be made again
+                with self._interruption.delayed(), importing():  # an import that is cut short may be beyond repair
                     _solver_class(job)  # while the workers start, and before the limit, which must see SciPy's BLAS
                 # Threads change the order of a BLAS sum, which would tie the answer to the machine's count of cores.
                 stack.enter_context(threadpool_limits(1, user_api="blas"))

@@ -1,5 +1,6 @@
 """The `lpigd` command. Each command imports what it needs when it runs, so that --help answers at once."""
 
+import gc
 import io
 import sys
 from collections.abc import Callable
@@ -95,3 +96,5 @@ def main() -> None:
     except MemoryError:
         print("lpigd: out of memory. Use fewer rows or workers, or a larger machine.", file=sys.stderr)
         sys.exit(FAILED)
+    finally:
+        gc.freeze()  # Python would search all that is imported for garbage as it exits

@@ -9,6 +9,7 @@ import typer
 
 from lpigd_dist.cli.options import Ca, Cert, Fresh, JobFile, Json, Key, On, Workers
 from lpigd_dist.cli.status import OF_RESULT
+from lpigd_dist.imports import importing
 
 if TYPE_CHECKING:
     from lpigd_dist.job.job import Job
@@ -45,7 +46,8 @@ def fit(
     key: Key = None,
 ) -> None:
     """Fit a job. The same command again resumes it."""
-    from lpigd_dist.api import load_to_fit
+    with importing():
+        from lpigd_dist.api import load_to_fit
 
     gc.freeze()  # or a tenth of a small fit goes to looking for garbage among these imports
     method = {"tolerance": tolerance, "max_calls": max_calls, "seed": seed, "nodes": nodes, "optimizer": optimizer}

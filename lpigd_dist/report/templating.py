@@ -1,8 +1,10 @@
 """The HTML templates, in which users' text stays text."""
 
 from functools import cache
+from typing import TYPE_CHECKING
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+if TYPE_CHECKING:
+    from jinja2 import Environment
 
 
 def render(template: str, page: object) -> str:
@@ -10,6 +12,8 @@ def render(template: str, page: object) -> str:
 
 
 @cache
-def _templates() -> Environment:
+def _templates() -> "Environment":
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # a fit without an output folder needs none
+
     loader = PackageLoader("lpigd_dist.report")
     return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
