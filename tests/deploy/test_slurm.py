@@ -87,10 +87,10 @@ def slurm(hosts):  # noqa: F811
         yield run
 
 
-def submit(slurm, folder, *options, text=JOB):
+def submit(slurm, folder, *options, text=JOB, of_fit=()):
     (folder / "job.toml").write_text(text)
     sbatch = ["sbatch", "--parsable", f"--chdir={folder.parent}", "--output=log", "--cpus-per-task=1", *options]
-    return slurm(*sbatch, SCRIPT, folder / "job.toml", "--out", "out", "--fresh")
+    return slurm(*sbatch, SCRIPT, folder / "job.toml", "--out", "out", "--fresh", *of_fit)
 
 
 def finish(slurm, number, folder):
@@ -184,3 +184,15 @@ def test_a_solvers_mpirun_starts_its_ranks_unbound_on_the_calls_own_node(slurm, 
     ranks = [line.split() for line in (marks / "ranks").read_text().splitlines()]
     assert len({caller for _, caller, _ in ranks}) == 2
     assert all(host == caller and int(cores) == len(os.sched_getaffinity(0)) for host, caller, cores in ranks)
+
+
+def test_a_solvers_mpirun_finds_its_slots_on_local_workers_too(slurm, job, marks):  # noqa: F811
+    if not shutil.which("mpirun"):
+        pytest.skip("needs mpirun")
+    (job / "solver.sh").write_text(SOLVER.format(marks=marks))
+    (job / "launch.sh").write_text(LAUNCH.format(marks=marks).replace("-lt 2", "-lt 1"))
+    (job / "data.csv").write_text("t,y\n1,2.1\n2,3.9\n3,6.1\n")
+    number = submit(slurm, job, "--nodes=1", "--cpus-per-task=2", text=MPI_JOB, of_fit=("--on", "local"))
+    result = finish(slurm, number, job)
+    assert result["parameters"]["slope"] == pytest.approx(28.2 / 14, abs=0.1 * result["stderr"]["slope"])
+    assert len((marks / "ranks").read_text().splitlines()) == 2 * result["oracle_calls"]
