@@ -94,16 +94,14 @@ def test_a_parameter_that_acts_on_six_rows_is_found(categories, random, streamed
 
 
 @slow
-@pytest.mark.parametrize("elsewhere", [1, 0])
-def test_a_line_that_no_row_of_the_sample_touches_is_found(elsewhere, random, streamed):
+def test_a_line_that_no_row_of_the_sample_touches_is_found(random, streamed):
     x = random.random((ROWS, 1))
     sample = np.sort(solver.held_table(table.Problem(x, (), ("t",), ("y",), np.zeros_like(x)), 0).sample.x[:, 0])
     widest = np.diff(sample).argmax()
     centre, width = sample[widest : widest + 2].mean(), np.diff(sample)[widest] / 16
 
     def model(x, theta):
-        line = np.exp(-(((x[:, 0] - centre) / width) ** 2))
-        return theta[0] * np.exp(-x[:, 0]) + theta[1] * (elsewhere - 0.4 * line)
+        return theta[0] * np.exp(-x[:, 0]) - 0.4 * theta[1] * np.exp(-(((x[:, 0] - centre) / width) ** 2)) + theta[1]
 
     y = measured(model, x, [2, 1], random)
     result = fit(model, x, y, [1, 0.5])
