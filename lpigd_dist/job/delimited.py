@@ -140,7 +140,7 @@ def _read_rows(
 ) -> Block:
     width, labelled = splitter.width, label_positions(splitter.width)
     columns = {position: pl.Series(dtype=pl.String) for position in positions.values()}
-    kept, labels, unused = [np.empty(0, np.intp)], [], None
+    kept, labels, unused = [np.empty(0, np.intp)], list[pl.DataFrame](), None
     wanted = list({*columns, *labelled})
     for chunk in itertools.chain(
         [texts + stream.readlines(CHUNK // 16 + 1)], iter(lambda: stream.readlines(CHUNK), [])
