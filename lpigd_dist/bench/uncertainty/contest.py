@@ -106,8 +106,9 @@ def contest(case: Case, seconds: float, steps: int, seed: int) -> UncertaintyCon
     by_minos, by_emcee, each = peers.Counted(for_minos), peers.Counted(posterior_loss), case.calls_for(case.lines)
     true_ends = peers.minos(case, by_minos, z, np.diff(ends)[:, 0] / 4, thresholds)
     chain, share = peers.ensemble(by_emcee, draws[: max(WALKERS, 2 * p)], steps, seed)
+    weighed = peers.WEIGHED * (1 if emcee_miss is None else 10)  # A surrogate can afford a surer judge.
     quantiles, deviations, effective = peers.weighed_quantiles(
-        posterior_loss, np.vstack([rng.permutation(chain)[:4000], posterior.z]), rng
+        posterior_loss, np.vstack([rng.permutation(chain)[:4000], posterior.z]), weighed, rng
     )
     errors = (
         np.nanmax(np.abs(ends - true_ends) / (np.diff(ends) / 2)),

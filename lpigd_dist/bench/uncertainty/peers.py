@@ -14,7 +14,7 @@ from lpigd_dist.solver.uncertainty.chains import QUANTILES, Mixture
 Loss = Callable[[Array], Array]  # (k, p) values of z to minus their log-likelihoods
 
 EFFECTIVE = 2000
-WEIGHED = 16_000  # So many draws give the judge's quantiles to about 0.03 standard deviations.
+WEIGHED = 16_000  # So many draws give the judge's quantiles to about 0.03 standard deviations each.
 
 
 def exact_loss(case: Case, z: Array) -> Array:
@@ -73,10 +73,12 @@ def ensemble(loss: Loss, starts: Array, steps: int, seed: int) -> tuple[Array, f
     return sampler.get_chain(flat=True), EFFECTIVE * sampler.get_autocorr_time(tol=0).max() / len(starts) / steps
 
 
-def weighed_quantiles(loss: Loss, draws: Array, rng: np.random.Generator) -> tuple[Array, Array, float]:
+def weighed_quantiles(loss: Loss, draws: Array, count: int, rng: np.random.Generator) -> tuple[Array, Array, float]:
     """(3, p) quantiles, (p,) standard deviations and the effective size, by importance sampling around the draws."""
     mixture = Mixture.of(draws, rng)
-    z = mixture.propose(np.tile(draws[0], (WEIGHED, 1)), np.random.RandomState(rng.integers(2**32)))[0]
-    weights = scipy.special.softmax(-np.concatenate([loss(part) for part in np.split(z, 16)]) - mixture.log_density(z))
+    z = mixture.propose(np.tile(draws[0], (count, 1)), np.random.RandomState(rng.integers(2**32)))[0]
+    weights = scipy.special.softmax(
+        -np.concatenate([loss(part) for part in np.array_split(z, count // 1000)]) - mixture.log_density(z)
+    )
     quantiles = np.quantile(z, QUANTILES, axis=0, weights=weights, method="inverted_cdf")
     return quantiles, np.sqrt(weights @ (z - weights @ z) ** 2), float(1 / (weights @ weights))
