@@ -1,6 +1,7 @@
 """The solver for groups, against SciPy, statsmodels and the literal marginal likelihood."""
 
-from dataclasses import replace
+import json
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -273,4 +274,6 @@ def test_a_spread_stays_finite_while_its_parameter_has_no_effect():
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [*range(8), 36, 38, 51])
 def test_random_problems_are_not_called_converged_when_they_are_not(number):
-    assert run_draw(number, groups=True).fault not in ("wrong", "crashed")
+    result = run_draw(number, groups=True)
+    assert result.fault not in ("wrong", "crashed")
+    assert json.loads(json.dumps(asdict(result)))["number"] == number

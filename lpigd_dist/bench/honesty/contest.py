@@ -113,7 +113,7 @@ def _sparse_scipy(grouped: GroupedProblem, tolerance: float) -> tuple[bool, int]
     except (ValueError, np.linalg.LinAlgError):
         return False, deviance.counter.calls
     # The judge takes long over an answer that is far off, which a few more steps on the exact model show at once.
-    exact, limit = _true_noise(problem)[0], tolerance * np.sqrt(len(grouped.index))
+    exact, limit = _true_noise(problem)[0], tolerance * float(np.sqrt(len(grouped.index)))
     with suppress(ValueError, np.linalg.LinAlgError):
         options = {"jac_sparsity": sparsity, "x_scale": problem.sizes, "max_nfev": 10, "xtol": None, "gtol": None}
         if exact(end) - 2 * least_squares(exact.residuals, end, bounds=case.bounds, **options).cost > limit**2:
