@@ -44,6 +44,13 @@ def test_a_gradient_oracle_finds_a_centre_at_five_gigahertz():
     assert abs(scores.sum()) < PROMISE * np.linalg.norm(scores)
 
 
+def test_a_gradient_oracle_takes_its_first_step_although_its_loss_is_huge():
+    x = np.random.default_rng(0).normal(3, 1, (500, 1))
+    result = lpigd.minimize(lambda x, theta: 1e30 * (theta - x), x, [1.0], **INLINE)
+    assert result.status == "converged"
+    assert abs(result.theta[0] - x.mean()) < PROMISE * x.std() / np.sqrt(len(x))
+
+
 def test_relative_sigmas_over_twelve_decades_are_not_taken_for_exact_data():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 1, (1000, 1))

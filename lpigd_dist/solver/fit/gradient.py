@@ -168,10 +168,13 @@ class GradientObjective(Objective[Scatter]):
             0 < np.count_nonzero(steps) < FEW_LEVELS and abs(np.sign(steps).sum()) == np.count_nonzero(steps)
             for steps in np.diff(x, axis=0).T
         )
+        # A direction that is flat only because theta has run far along it is an asymptote.
+        running = len(self._moves) == MOVES and (every.unidentified & (self._outward().sum(axis=0) > 0.3)).any()
+        obstacle = "the gradient is zero here, but this is no minimum; try another start" * bool(saddle or running)
         return replace(
             evidence, free=free, every=every, scatter=self._scatter / np.sqrt(share), ordered=not labelled,
             rows=lambda: ((rows, gradients, None) for rows, gradients in self._weights.rows(values)),
-            obstacle="the gradient is zero here, but this is no minimum; try another start" * bool(saddle),
+            obstacle=obstacle,
         )  # fmt: skip
 
     def _look(self) -> Asking[Iterate[Scatter]]:
@@ -333,9 +336,14 @@ class GradientObjective(Objective[Scatter]):
         ratios = (float(np.sum(np.dot(y, whiten) ** 2) / (s @ y)) for s, y in reversed(self._moves) if s @ y > 0)
         return next(ratios, 1.0) or 1.0
 
+    def _outward(self) -> Array:
+        """(moves, p): how far each of the last moves has led away from zero, in sizes."""
+        moves = np.reshape([move for move, _ in self._moves][-TUNING.patience :], (-1, len(self.z)))
+        return moves * self.z / self._sizes.at(self.z) ** 2
+
     def _fades(self) -> bool:
         """Whether theta keeps running outward, while every row's gradient dies away."""
-        outward = [move @ (self.z / self._sizes.at(self.z) ** 2) for move, _ in self._moves][-TUNING.patience :]
+        outward = self._outward().sum(axis=1)
         levels = self._levels[-TUNING.patience :]
         running = len(outward) == TUNING.patience and min(outward) > 0 and np.mean(outward) > TUNING.unsettled_step
         dying = running and levels[-1] < min(TUNING.least_effect * max(self._levels), *levels[-4:-1], levels[-3] / 2)

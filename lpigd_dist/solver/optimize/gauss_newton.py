@@ -27,7 +27,8 @@ def trust_region_step(model: Quadratic, radius: float, walls: tuple[Array, Array
     for free in (~model.held, np.ones(len(move), bool)):
         if np.linalg.norm(move / model.sizes) > 1.2 * radius and free.any():
             move = model.minimum(model.damping(radius, free), walls)
-    return move
+    # Rounding defeats the damping of a parameter that has next to no effect.
+    return np.clip(move, -1.2 * radius * model.sizes, 1.2 * radius * model.sizes)
 
 
 def corrected(model: Quadratic, trial: TrialStep, radius: float) -> tuple[Array, float]:

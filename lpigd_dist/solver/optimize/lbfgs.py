@@ -55,6 +55,13 @@ class Lbfgs(Optimizer):
         # A start of 0 says nothing of how far a parameter may go.
         reach = np.abs(direction / model.sizes * ((z != 0) | space.log | bool(self._pairs))).max() + 1e-300
         length = min(1.0, (TUNING.longest_step if self._pairs else TUNING.radius_change) / reach)
+        # A loss in huge units makes the first guess too short for the oracle to see.
+        length = max(
+            length,
+            1000
+            / ((np.abs(direction) / np.maximum(space.quanta(z), 1e-16 * model.sizes)).max() + 1e-100)
+            * (not self._pairs),
+        )
         # Only a logarithm's size is known well enough to limit the search.
         longest = TUNING.longest_step / (np.abs(direction * space.log).max() + 1e-300)
         short, long, best, cut = 0.0, np.inf, None, 0.25
