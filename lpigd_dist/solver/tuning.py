@@ -66,7 +66,6 @@ class Tuning:
     jacobian_accuracy: float = 0.05  # Standard errors need the Jacobian to this share.
     noise_surprise: float = 500.0  # Roughness that grows by this factor at once is more likely noise.
     noise_gain: float = 4.0  # Interpolation multiplies the noise of the nodes' differences by about this.
-    harmless_noise: float = 0.05  # Noise of this share of the tolerance only lengthens the probes.
     wild_rise: float = 30.0  # A point where the loss is this many times as high tells nothing about derivatives here.
     noise_margin: float = 2.0  # The true noise may exceed the measured one by this factor.
     hessian_accuracy: float = 0.002  # Times √n, this interpolation error gives a Hessian to about 2%.

@@ -57,6 +57,10 @@ def test_curvature_and_kinks_are_not_taken_for_noise(smooth):
     assert line_noise(smooth(STATIONS)[:, None])[1] < 1e-4  # The values change by about 1.
 
 
+def test_an_inflection_is_not_taken_for_a_jump():
+    assert line_noise((STATIONS + 1e-3 * ((STATIONS - 0.4) ** 3 + 0.4**3))[:, None])[1] < 5e-6
+
+
 def test_a_staircase_counts_with_its_steps_and_not_with_its_slope():
     offsets, step = np.random.default_rng(0).uniform(size=2000), 0.001
     values = step * np.floor(0.02 * np.r_[0, STATIONS][:, None] / step + offsets)

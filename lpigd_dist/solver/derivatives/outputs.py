@@ -16,15 +16,15 @@ class OracleOutputs:
         self.sizes = OutputSizes.of(measured, link)
         self.measured_noise = np.zeros(measured.y.shape[1])  # This is in units of sigma, and comes on top of rounding.
         self.noise_level = np.ones(measured.y.shape[1])
-        self._correction = 1.0
+        self.correction = 1.0  # Later misses have multiplied the measured noise by this.
 
     def set_noise(self, noise: Array, z: Array) -> None:
-        self.measured_noise, self.noise_level, self._correction = noise, self.level(z), 1.0
+        self.measured_noise, self.noise_level, self.correction = noise, self.level(z), 1.0
 
     def correct_noise(self, factor: float) -> None:
         """It rises only so far, since noise lengthens the probes, whose curvature would then pass for more noise."""
-        factor = min(factor, TUNING.noise_margin / self._correction)
-        self.measured_noise, self._correction = self.measured_noise * factor, self._correction * factor
+        factor = min(factor, TUNING.noise_margin / self.correction)
+        self.measured_noise, self.correction = self.measured_noise * factor, self.correction * factor
 
     def at(self, lines: Indices) -> Measured:
         """One measurement of each of these lines, as a value of η. A line without a row has a root of 0."""

@@ -84,7 +84,9 @@ def best_probes(
     points = np.array([within(space, z, move, geometry.sizes) for move in moves.reshape(-1, len(z))])
     gains = stencil.gains((points - z)[:, live], geometry.whiten[live]).reshape(len(order), -1)
     best, gains = points.reshape(moves.shape)[np.arange(len(order)), gains.argmax(axis=1)], gains.max(axis=1)
-    useful = np.flatnonzero(gains > TUNING.useful_probe * variances[order])
+    # Probes that only average out the noise are worth their calls if the goal is within their reach.
+    share = TUNING.useful_probe / (3 if tails[0] < (TUNING.surprising * goal) ** 2 else 1)
+    useful = np.flatnonzero(gains > share * variances[order])
     useful = useful[np.argsort(-gains[useful])]
     left = geometry.roughness * (np.cumsum(gains[useful][::-1])[::-1] + variances.sum() - variances[order].sum())
     return list(best[useful[left > goal**2][:most]])

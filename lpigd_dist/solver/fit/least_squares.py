@@ -104,10 +104,11 @@ class LeastSquares(Objective[Quadratic]):
         move = move / max(
             np.abs(move / model.sizes).max() / (10 * TUNING.first_step), 1e-100 if not model.whiten.size else 1.0
         )
+        move *= min(np.sqrt(10 * self.tolerance()), 1.0)  # At a fine tolerance even a third derivative would count.
         if (found := (yield from measure_noise(self.evaluations, nodes, self.z, move))) is None:
             return False
         lines, level = self.evaluations.sites.lines(nodes), outputs.level(self.z)
-        before = outputs.measured_noise * np.minimum(level / outputs.noise_level, 1.0)
+        before = outputs.measured_noise * np.minimum(level / outputs.noise_level, 1.0) / max(outputs.correction, 1.0)
         outputs.set_noise(np.zeros(len(before)), self.z)
         short, noise, rounding = (
             np.sqrt(np.mean((each * outputs.root(lines)) ** 2, axis=0))
@@ -168,9 +169,13 @@ class LeastSquares(Objective[Quadratic]):
         model = replace(summed.model, mismatch=mismatch)
         self.iterate = Iterate(model, weights, errors, z, model.distance)
         reach = float(np.hypot(model.reach, self.tolerance() / TUNING.near_jacobian_error / 2))
-        # Far from the answer the residuals will still shrink, and any noise would then weigh more.
+        # Noise is harmless below the loss that the tolerance allows, once the residuals will shrink no further.
         count = summed.sums.tally.count.sum()
-        harmless = TUNING.harmless_noise * self.tolerance() * (model.distance < min(np.sqrt(count) / 2, TUNING.near))
+        harmless = (
+            min(self.tolerance(), TUNING.loosest_validation) ** 2
+            / 2
+            * (model.distance < min(np.sqrt(count) / 2, TUNING.near))
+        )
         jacobian = self.jacobians.assess(model, summed.sums, summed.unit, reach, harmless)
         self._missed = jacobian.missed * (jacobian.missed < harmless)
         if jacobian.noise:
