@@ -27,8 +27,9 @@ def trust_region_step(model: Quadratic, radius: float, walls: tuple[Array, Array
     for free in (~model.held, np.ones(len(move), bool)):
         if np.linalg.norm(move / model.sizes) > 1.2 * radius and free.any():
             move = model.minimum(model.damping(radius, free), walls)
-    # Rounding defeats the damping of a parameter that has next to no effect.
-    return np.clip(move, -1.2 * radius * model.sizes, 1.2 * radius * model.sizes)
+    # Bounds can defeat the damping, and so can rounding where a parameter has next to no effect.
+    longest = 1.2 * radius * model.sizes
+    return max(move / max(np.abs(move / longest).max(), 1.0), np.clip(move, -longest, longest), key=model.decrease)
 
 
 def corrected(model: Quadratic, trial: TrialStep, radius: float) -> tuple[Array, float]:
