@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from lpigd_dist.solver.inference.robust import Influences
+from lpigd_dist.solver.inference.robust import Influences, robust_covariance
 
 
 def variance_of_a_mean(y, group=None):
@@ -31,3 +31,10 @@ def test_equal_groups_give_students_test_on_their_means(groups):
 def test_serial_correlation_gives_the_long_run_variance(n):
     y = lfilter([1], [1, -0.9], np.random.default_rng(3).normal(size=n))
     assert variance_of_a_mean(y)[0] == pytest.approx(1 / (1 - 0.9) ** 2 / n, rel=0.3)
+
+
+def test_shrinking_the_sandwich_keeps_its_large_directions():
+    clusters = np.random.default_rng(0).normal(size=(20, 3)) * [3, 3, 0.2]
+    variance = np.sum(clusters**2, axis=0)
+    root = robust_covariance(clusters, np.zeros((0, 3)), np.eye(3), variance)
+    assert np.sum(root**2, axis=1)[:2] == pytest.approx(variance[:2], rel=0.1)

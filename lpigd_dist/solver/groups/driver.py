@@ -26,6 +26,7 @@ from lpigd_dist.solver.problem import Iteration, Method, Problem, Solution
 from lpigd_dist.solver.setting import FitSetting
 from lpigd_dist.solver.space import Space
 from lpigd_dist.solver.trajectories import own_sites
+from lpigd_dist.solver.uncertainty.group_errors import with_error_model
 
 
 class GroupSolver:
@@ -90,6 +91,7 @@ class GroupSolver:
         left = self._search.estimate
         error = likelihood_error(squared, float(np.linalg.norm([left.outer, *left.groups])))
         solution = conclude_groups(self._setting, self._search.model, self._nodes(), error)
+        solution = with_error_model(self._setting, self._search.model, solution)
         return replace(
             solution, status=ending.status if ending else "running", message=message, error_estimate=estimate
         )

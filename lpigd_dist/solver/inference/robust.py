@@ -93,7 +93,7 @@ def robust_covariance(clusters: Array, prior: Array, whiten: Array, variance: Ar
     found, usual = clusters.T @ clusters, np.eye(rank) - known
     shrinkage = rank / (rank + len(clusters))
     data = (1 - shrinkage) * found + shrinkage * usual * np.trace(found) / max(np.trace(usual), 1e-9)
-    own = np.sum(whiten @ data * whiten, axis=1)
+    own = np.sum(whiten @ found * whiten, axis=1)
     both = (own > 0) & (variance > 0)
     size = np.exp(np.mean(np.log(variance[both] / own[both]))) if both.any() else 1.0
     values, vectors = np.linalg.eigh(size * data + known)
