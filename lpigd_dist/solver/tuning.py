@@ -126,7 +126,7 @@ class Tuning:
     validated_share: float = 0.12  # In a large cell it takes this share of its nodes.
     corners: int = 24  # It tests this many corners of a cell that has been cut.
     sharp_corners: int = 120  # Once a kink has been seen, any corner may hide one.
-    sparse_effect: float = 1e-3  # A parameter whose typical effect is below this share of its largest acts on few rows.
+    sparse_effect: float = 0.01  # A parameter whose typical effect is below this share of its largest acts on few rows.
     surprising: float = 3.0  # A miss of this many standard deviations is no chance.
     stray_miss: float = 4.0  # A site that misses by this many becomes a node.
     sharp_miss: float = 100.0  # Only a kink or a jump explains a miss of this many.

@@ -138,6 +138,18 @@ def test_a_term_that_has_died_out_at_the_start_is_searched_over_decades():
     assert_agrees(lpigd.fit(decay, x, y, [1, 1e5, 1], **INLINE), on_all_rows(lambda theta: decay(x, theta) - y))
 
 
+def test_every_row_of_an_odd_hour_is_found_although_another_input_is_discrete_too():
+    rng = np.random.default_rng(0)
+    x = np.column_stack([rng.choice(np.linspace(0, 3, 25), 3500), np.arange(3500) % 168])
+
+    def model(x, theta):
+        return np.float32(theta[0] * np.exp(-theta[1] * x[:, 0]) + theta[2] * (x[:, 1] == 74))
+
+    y = model(x, [2, 1, 0.05]) + rng.normal(0, 0.02, len(x))
+    result = lpigd.fit(model, x, y, [1.5, 0.8, 0.03], **INLINE)
+    assert values(result.stderr)[2] == pytest.approx(0.02 / np.sqrt(np.sum(x[:, 1] == 74)), rel=0.1)
+
+
 def test_a_line_that_starts_far_too_low_and_too_narrow_is_not_called_unidentified():
     rng, x = inputs(2000)
 

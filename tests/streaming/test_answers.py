@@ -101,7 +101,7 @@ def test_a_line_that_no_row_of_the_sample_touches_is_found(random, streamed):
     centre, width = sample[widest : widest + 2].mean(), np.diff(sample)[widest] / 16
 
     def model(x, theta):
-        return theta[0] * np.exp(-x[:, 0]) - 0.4 * theta[1] * np.exp(-(((x[:, 0] - centre) / width) ** 2)) + theta[1]
+        return theta[0] * np.exp(-x[:, 0]) - 0.4 * theta[1] * np.exp(-(((x[:, 0] - centre) / width) ** 2))
 
     y = measured(model, x, [2, 1], random)
     result = fit(model, x, y, [1, 0.5])

@@ -194,7 +194,7 @@ class LeastSquares(Objective[Quadratic]):
         if self._step is not None:
             step, self._step = model.root @ self._step, None
             self._rates.append(
-                float(np.clip(step @ model.root @ model.newton / (step @ step), -1.0, TUNING.slowest_rate))
+                float(np.clip(step @ model.root @ model.newton / (step @ step + 1e-300), -1.0, TUNING.slowest_rate))
             )
         # Differences that were taken before the noise was known may be drowned in it, which shows no redundancy.
         if model.distance < 1 or not self.outputs.measured_noise.any():

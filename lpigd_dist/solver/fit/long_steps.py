@@ -82,7 +82,12 @@ class LongSteps:
                 and (yield from self._evaluations.succeeds([(nodes, moved)]))
             ):
                 shows = partial(self._shows, least=TUNING.legible_change * self._effects(nodes, moved).max())
-                found = yield from other_rows(self._evaluations, objective.setting.sites, self._z, moved, shows, count)
+                # The values' own nodes come first, as the residuals may have led one to a rare effect.
+                own = np.setdiff1d(objective.iterate.weights.nodes, nodes)
+                works = len(own) and (yield from self._evaluations.succeeds([(own, moved)]))
+                if not (works and len(found := own[shows(own, moved)][: TUNING.first_nodes])):
+                    sites = objective.setting.sites
+                    found = yield from other_rows(self._evaluations, sites, self._z, moved, shows, count)
                 if len(found := np.setdiff1d(found, nodes)):
                     objective.surrogate.include(WantedNodes(found, found))
                     return True
@@ -208,7 +213,7 @@ class LongSteps:
             / objective.summed.likelihood.scale
         )
         starts = np.searchsorted(lines, self._evaluations.sites.line_start[ids])
-        return np.maximum.reduceat(np.linalg.norm(change, axis=1), starts) * np.sqrt(len(objective.setting.sites.rows))
+        return np.maximum.reduceat(np.linalg.norm(change, axis=1), starts) * np.sqrt(objective.setting.problem.rows)
 
     def _shows(self, ids: Indices, z: Array, least: float = TUNING.least_effect * 10) -> Mask:
         effects = self._effects(ids, z)

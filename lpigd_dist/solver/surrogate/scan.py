@@ -60,6 +60,9 @@ class Scan:
             # The next values of the discrete inputs show whether the effect ends at this one.
             for distances, most in ((alike, count), (np.where(alike < 1, np.inf, alike), count // 10)):
                 found.append(np.argpartition(distances, min(most, len(distances) - 1))[:most])
+            # The effect may belong to one discrete input's value alone, whatever the others' are.
+            for same in steps[discrete] == 0 if sum(discrete) > 1 else ():
+                found.append(np.flatnonzero(same)[: count // 10])
         return np.unique(np.concatenate(found))
 
     @cached_property
