@@ -45,7 +45,7 @@ def examples_of(page, folder):
     return subprocess.run([sys.executable, __file__, page], cwd=folder, capture_output=True, text=True)
 
 
-LONG_PAGES = "tutorial.md", "clusters.md", "simulators.md", "serving.md"
+LONG_PAGES = "tutorial.md", "clusters.md", "simulators.md", "serving.md", "uncertainty.md", "results.md"
 
 
 @pytest.mark.timeout(900)  # a page is many commands

@@ -61,6 +61,7 @@ def test_outputs_printed_with_five_digits_are_enough(plain):
     assert_agrees(fit(lambda x, theta: float(f"{decay(x, theta):.4e}"), x, y), reference)
 
 
+@pytest.mark.slow
 @SEEDS
 def test_a_monte_carlo_oracle_gets_more_nodes_so_that_its_noise_averages_out(plain, seed):
     x, y, reference = plain
