@@ -49,7 +49,7 @@ def test_the_wheel_holds_every_file_of_the_package_and_the_licence(wheel):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_fresh_install_runs_the_demo_a_server_and_ray(source, request, tmp_path, monkeypatch):
+def test_a_fresh_install_runs_the_demo_groups_a_sample_a_server_and_ray(source, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("PYTHONPATH", "RAY_ADDRESS"):
         monkeypatch.delenv(name, raising=False)
@@ -69,6 +69,9 @@ def test_a_fresh_install_runs_the_demo_a_server_and_ray(source, request, tmp_pat
     output_of(lpigd, "init", "job")
     here = fitted("local", "local")
     assert fitted("ray", "ray") == here
+    assert json.loads(output_of(lpigd, "sample", "local", "--json"))["status"] == "converged"
+    output_of(lpigd, "init", "grouped", "--oracle", "groups")
+    assert json.loads(output_of(lpigd, "fit", "grouped/job.toml", "--json"))["status"] == "converged"
     serve = [lpigd, "serve", "job/job.toml", "--listen", "127.0.0.1:0", "--workers", "2"]
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
         try:
