@@ -196,6 +196,22 @@ def test_priors_do_not_hide_that_no_parameter_changes_the_outputs():
     assert (result.status, "no parameter changes the outputs" in result.message) == ("stalled", True)
 
 
+def test_a_term_that_dies_at_two_bounds_at_once_is_not_called_converged():
+    rng, omega = np.random.default_rng(0), np.geomspace(1, 1e5, 60)
+
+    def model(x, theta, along):
+        turn, diffusion = along * theta[1] * theta[2], theta[3] / np.sqrt(along)
+        return (
+            np.column_stack([theta[0] + theta[1] / (1 + turn**2), theta[1] * turn / (1 + turn**2)]) + diffusion[:, None]
+        )
+
+    truth = [17, 300, 1.5e-5, 140]
+    y = model(None, truth, omega) + rng.normal(0, 0.3, (60, 2))
+    parameters = {name: {"start": 1.0, "min": 0.0} for name in "abcd"}
+    result = lpigd.fit(model, {"omega": omega}, y, parameters, inputs=[], along="omega", on="inline")
+    assert result.status != "converged" or result.theta == pytest.approx(truth, rel=0.05)
+
+
 def test_a_threshold_that_starts_above_all_the_data_is_found():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 1, (40, 1))

@@ -88,6 +88,10 @@ class Differences:
     def validate(self, z: Array) -> bool:
         if self._geometry is None or not self._live.any() or self._test(z):
             return False
+        # The error estimate leaves out a parameter that a bound holds, so its column has to be fresh.
+        held = self._geometry.bounded.T * np.sign(self._space.room(z)) * ~self._space.free(z)
+        moves = [move * self._geometry.lengths(move[None], self._goal) for move in held if move.any()]
+        self._points += [StencilPoint(within(self._space, z, move, self._geometry.sizes)) for move in moves]
         self._points.append(StencilPoint(self.mixed_probe(z), tests=z))
         return True
 

@@ -48,7 +48,7 @@ class LeastSquares(Objective[Quadratic]):
         self.before_rise: tuple[Array, float] | None = None  # This is the z that the last one left, and its mean loss.
         self._noise_measured_at = TUNING.noise_nodes  # There were this many nodes with Jacobians then.
         self.summed: Summed | None = None
-        self._exploring = False
+        self._exploring = self._noise_is_inferred = False
         self._missed = 0.0  # The last misses would show this much noise. It is 0 if that would be harmful.
         self._restarted: Array | None = None  # The differences were last begun anew at this z.
         self._redundant = False  # Some combination of parameters has had no effect. A stale Jacobian would give it one.
@@ -82,6 +82,13 @@ class LeastSquares(Objective[Quadratic]):
         if self.jumps and drowned:
             self.obstacle = "the outputs jump as the parameters move, so no gradient leads further"
             return False
+        if drowned and self._noise_is_inferred:
+            # Curvature may have passed for that noise, so no direction is given up before a line has shown it.
+            self._noise_is_inferred = False
+            self.outputs.set_noise(0 * self.outputs.measured_noise, self.z)
+            yield from self.measure_noise()
+            self.jacobians.restart(self.jacobians.sizes)
+            return True
         # Short steps fail, and seem to meet a kink, also where the sizes or the old differences have gone wrong.
         if self._is_cramped() and (self._restarted is None or model.moved(self._restarted, model.gradient) > 1):
             yield from self.measure_noise()
@@ -206,7 +213,10 @@ class LeastSquares(Objective[Quadratic]):
         if model.bounded_below and not self._summation.rule.known:
             # The residuals that the step leaves set the size of a standard error there.
             stepped /= np.sqrt(max(1 - model.distance**2 / (2 * model.loss + 1e-300), 1e-30))
-        if self._extrapolates and stepped < remaining and not (self._cuts or self.failure or errors.sharp):
+        short = (
+            np.abs(model.newton / model.sizes).max() < TUNING.unsettled_step or model.distance < self.tolerance() / 2
+        )
+        if self._extrapolates and short and stepped < remaining and not (self._cuts or self.failure or errors.sharp):
             answer, remaining = self.space.snapped(z + model.newton), stepped
         return Iterate(
             model,
@@ -272,6 +282,7 @@ class LeastSquares(Objective[Quadratic]):
         assert self.summed
         each = self.summed.likelihood.scale / np.sqrt(self.summed.sums.tally.count.sum())
         self.outputs.set_noise(norm * each, self.z)
+        self._noise_is_inferred = True
 
     def _is_cramped(self) -> bool:
         """Whether the plain step is too long to ignore, and yet a kink or a tiny trust region holds it back."""
