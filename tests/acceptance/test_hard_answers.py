@@ -200,7 +200,7 @@ def test_a_term_that_dies_at_two_bounds_at_once_is_not_called_converged():
     rng, omega = np.random.default_rng(0), np.geomspace(1, 1e5, 60)
 
     def model(x, theta, along):
-        turn, diffusion = along * theta[1] * theta[2], theta[3] / np.sqrt(along)
+        turn, diffusion = omega * theta[1] * theta[2], theta[3] / np.sqrt(omega)
         return (
             np.column_stack([theta[0] + theta[1] / (1 + turn**2), theta[1] * turn / (1 + turn**2)]) + diffusion[:, None]
         )

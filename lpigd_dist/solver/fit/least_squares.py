@@ -49,6 +49,7 @@ class LeastSquares(Objective[Quadratic]):
         self._noise_measured_at = TUNING.noise_nodes  # There were this many nodes with Jacobians then.
         self.summed: Summed | None = None
         self._exploring = self._noise_is_inferred = False
+        self._infers_noise = True  # A miss may count as noise without a measurement.
         self._missed = 0.0  # The last misses would show this much noise. It is 0 if that would be harmful.
         self._restarted: Array | None = None  # The differences were last begun anew at this z.
         self._redundant = False  # Some combination of parameters has had no effect. A stale Jacobian would give it one.
@@ -84,7 +85,7 @@ class LeastSquares(Objective[Quadratic]):
             return False
         if drowned and self._noise_is_inferred:
             # Curvature may have passed for that noise, so no direction is given up before a line has shown it.
-            self._noise_is_inferred = False
+            self._noise_is_inferred = self._infers_noise = False
             self.outputs.set_noise(0 * self.outputs.measured_noise, self.z)
             yield from self.measure_noise()
             self.jacobians.restart(self.jacobians.sizes)
@@ -183,8 +184,8 @@ class LeastSquares(Objective[Quadratic]):
             / 2
             * (model.distance < min(np.sqrt(count) / 2, TUNING.near))
         )
-        jacobian = self.jacobians.assess(model, summed.sums, summed.unit, reach, harmless)
-        self._missed = jacobian.missed * (jacobian.missed < harmless)
+        jacobian = self.jacobians.assess(model, summed.sums, summed.unit, reach, harmless * self._infers_noise)
+        self._missed = jacobian.missed * (jacobian.missed < harmless * self._infers_noise)
         if jacobian.noise:
             self._set_noise(jacobian.noise)
         if (
