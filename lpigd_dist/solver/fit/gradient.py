@@ -157,12 +157,10 @@ class GradientObjective(Objective[Scatter]):
             PrincipalAxes.of_hessian(matrix, chosen) for chosen in (self.space.free(answer), answer == answer)
         )
         lengths = np.sqrt(np.abs(np.diag(matrix))) + 1e-150
-        saddle = (
-            np.linalg.eigvalsh((matrix / np.outer(lengths, lengths))[np.ix_(*[self.space.free(answer)] * 2)]).min(
-                initial=0
-            )
-            < -TUNING.least_effect
-        )
+        # A correlation beyond 1 already shows a saddle, and one beside a curvature of 0 would overflow.
+        unit, inner = np.outer(lengths, lengths), np.ix_(*[self.space.free(answer)] * 2)
+        lowest = np.linalg.eigvalsh((matrix.clip(-2 * unit, 2 * unit) / unit)[inner]).min(initial=0)
+        saddle = lowest < -TUNING.least_effect
         # Rows that are sorted by a label have lost the order in which they were measured.
         labelled = any(
             0 < np.count_nonzero(steps) < FEW_LEVELS and abs(np.sign(steps).sum()) == np.count_nonzero(steps)
