@@ -105,12 +105,10 @@ class Differences:
         moves = (
             directions * np.minimum(lengths, max(lengths.min(), TUNING.legible_change * self._geometry.noise))[:, None]
         )
-        return within(
-            self._space,
-            z,
-            signs * self._rng.uniform(0.5, 1, len(signs)) @ moves / np.sqrt(len(signs)),
-            self._geometry.sizes,
-        )
+        move = signs * self._rng.uniform(0.5, 1, len(signs)) @ moves / np.sqrt(len(signs))
+        # A bound would undo an outward move, and leave that parameter untested.
+        move = np.where(self._space.free(z), move, np.copysign(move, self._space.room(z)))
+        return within(self._space, z, move, self._geometry.sizes)
 
     def fetch(self, z: Array, wanted: WantedNodes) -> Asking[None]:
         nodes, optional = wanted.jacobians, [] if self._live.all() or not self._points else [self._idle_probe(z)]

@@ -42,11 +42,19 @@ def other_rows(
 
 
 def other_decades(
-    evaluations: Evaluations, sizes: ParameterSizes, z: Array, j: int, ids: Indices, side: int, shows: Shows
+    evaluations: Evaluations,
+    sizes: ParameterSizes,
+    z: Array,
+    j: int,
+    ids: Indices,
+    side: int,
+    shows: Shows,
+    spare: Indices = EMPTY,
 ) -> Asking[list[Array]]:
     """The first few decades at which parameter j has an effect: up (side 1), down (-1), or back (0).
 
-    Back is toward zero, or toward the start for a logarithm.
+    Back is toward zero, or toward the start for a logarithm. If no decade shows at `ids`, the farthest is tried at the
+    `spare` sites, since the parameter may act on a few rows only.
     """
     space, last, way = sizes.space, -1.0, (z[j] - sizes.space.start[j]) / np.log(10)
 
@@ -71,4 +79,8 @@ def other_decades(
                 }.values()
             )
         last = decade
+    if last >= 0 and len(spare) and (yield from evaluations.succeeds([(spare, point(last))])):
+        affected = spare[shows(spare, point(last))][: TUNING.first_nodes]
+        if len(affected):
+            return (yield from other_decades(evaluations, sizes, z, j, affected, side, shows))
     return []

@@ -96,13 +96,13 @@ class LongSteps:
     def _over_decades(self) -> Asking[bool]:
         """Toward zero comes first, because a huge value can keep a simulator running for ever."""
         objective, space, z, nodes = self._objective, self._space, self._z, self._nodes[: TUNING.noise_nodes]
-        self._faint = False
+        self._faint, spare = False, np.setdiff1d(objective.iterate.weights.nodes, nodes)
         weak, found = weak_parameters(self._model, self._sizes), dict[int, list[Array]]()
         for sides in ((0,), (-1, 1)):
             points: list[Array] = []
             ways = [(j, side) for j in np.flatnonzero(weak).tolist() if j not in found for side in sides]
             searches = [
-                other_decades(self._evaluations, self._sizes, z, j, nodes, side, self._shows) for j, side in ways
+                other_decades(self._evaluations, self._sizes, z, j, nodes, side, self._shows, spare) for j, side in ways
             ]
             for (j, _), some in zip(ways, (yield from alongside(searches)), strict=True):
                 if some:

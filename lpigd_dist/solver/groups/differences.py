@@ -16,11 +16,14 @@ from lpigd_dist.solver.asking import Asking
 from lpigd_dist.solver.groups.simulator import Simulator
 from lpigd_dist.solver.groups.start import Start
 from lpigd_dist.solver.groups.tuning import (
+    KINK_MISS,
     LONGEST_STEPS,
     LOUDEST_JUMPS,
+    MOST_SHORTENINGS,
     NOISE_RUNS,
     NOISE_STEP,
     ONE_SIDED_STEP,
+    SHORTENING,
     SHORTEST_STEPS,
 )
 from lpigd_dist.solver.tuning import TUNING
@@ -45,6 +48,8 @@ class GroupDifferences:
         # The Jacobian's error in each cell is a share of itself, and a multiple of the oracle's noise.
         self.bias, self.magnified = np.zeros((2, *shape))
         self._noise, self.knows_noise = start.noise, False
+        self._used, self._longest = np.zeros(shape), np.full(shape, np.inf)  # The last steps, and a limit on the next.
+        self._shortenings = np.zeros(shape[0], int)
         self._response: Array | None = None  # (cells, p): the Jacobian's size, in shares of the outputs' variation.
 
     @property
@@ -96,6 +101,32 @@ class GroupDifferences:
         if (cells & self.central).any():
             yield from self._three_points(z, eta, cells & self.central)
 
+    def spans(self, information: Array) -> Array:
+        """(cells,): each one's longest difference in standard errors, given its (cells, p, p) information."""
+        return np.asarray(np.max(self._used * np.sqrt(np.einsum("cpp->cp", information)), axis=1))
+
+    def straddling(self, z: Array, eta: Array, cells: Mask) -> Asking[Mask]:
+        """Those of these cells whose differences reach across a kink. Their steps are shorter from now on.
+
+        A much shorter move of all parameters then changes the outputs otherwise than the Jacobian says.
+        """
+        simulator, layout = self._simulator, self._layout
+        cells = cells & (self._shortenings < MOST_SHORTENINGS)
+        if not cells.any():
+            return cells
+        shares = np.random.default_rng(0).uniform(0.5, 1, z.shape) / SHORTENING
+        point = simulator.snapped(z + np.copysign(shares * self._used, self._space.room(z)))
+        change = (yield from simulator.values([point], cells))[0] - eta
+        parts = self.jacobian * self._at_rows(point - z)
+        allowed = TUNING.beyond_noise * self.noise + np.sum(np.abs(parts) * self._at_rows(self.bias), axis=2)
+        missed, size = (
+            layout.by_cell(np.sum((each * self._per_signal) ** 2, axis=1))
+            for each in (np.fmax(np.abs(change - parts.sum(axis=2)) - allowed, 0), np.linalg.norm(parts, axis=2))
+        )
+        cells &= missed > KINK_MISS**2 * size
+        self._longest[cells], self._shortenings = self._used[cells] / SHORTENING, self._shortenings + cells
+        return cells
+
     def second(
         self, z: Array, eta: Array, cells: Mask, earlier: SecondDerivatives | None = None
     ) -> Asking[SecondDerivatives]:
@@ -127,7 +158,7 @@ class GroupDifferences:
     ) -> tuple["GroupDifferences", SecondDerivatives | None]:
         """A copy of these derivatives for a surrogate that has been altered. It makes no call."""
         other, cells = copy(self), ~self._simulator.exact
-        other.bias, other.magnified = self.bias.copy(), self.magnified.copy()
+        other.bias, other.magnified, other._used = self.bias.copy(), self.magnified.copy(), self._used.copy()
         if second:
             second = drive(other.second(z, eta, cells, second), _no_call)
         else:
@@ -165,12 +196,13 @@ class GroupDifferences:
         relative = noise[:, None] / (1.0 if self._response is None else self._response * lengths)
         best = 2 * np.sqrt(relative) if order == 1 else relative**0.25
         shares = np.clip(best, SHORTEST_STEPS[order - 1], LONGEST_STEPS[order - 1])
-        return np.minimum(np.maximum(shares * lengths, 4 * self._simulator.quanta(z)), np.abs(self._space.room(z)) / 2)
+        steps = np.maximum(np.minimum(shares * lengths, self._longest), 4 * self._simulator.quanta(z))
+        return np.minimum(steps, np.abs(self._space.room(z)) / 2)
 
     def _probe(self, z: Array, eta: Array, cells: Mask, moves: Array, otherwise: Array | None = None) -> Asking[Probe]:
         """A move that fails is made `otherwise`."""
         simulator, layout, otherwise = self._simulator, self._layout, -moves if otherwise is None else otherwise
-        changes = np.zeros(self.jacobian.shape)
+        changes, self._used[cells] = np.zeros(self.jacobian.shape), np.abs(moves[cells])
         for last in (False, False, True):
             if last:
                 yield from simulator.insist()

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from lpigd_dist.calls import Array, Calls
+from lpigd_dist.calls import Array, Calls, Mask
 from lpigd_dist.solver.asking import Asking
 from lpigd_dist.solver.groups.differences import GroupDifferences, SecondDerivatives
 from lpigd_dist.solver.groups.exploration import explore, plateau, weak_unknowns
@@ -101,6 +101,9 @@ class GroupSearch:
             if explores and (reason := plateau(model)):
                 return Ending("stalled", reason)
             if self.estimate.total <= target():
+                if explores and (moved := (yield from self._straddling(model, target()))).any():
+                    idle, best, before = 0, np.inf, None
+                    continue
                 return Ending("converged")
             if errors.total > remaining.total:
                 return Ending("stalled", "the oracle is too noisy, or its outputs have too few digits")
@@ -109,6 +112,13 @@ class GroupSearch:
 
     def _model(self) -> GroupLocalModel:
         return GroupLocalModel(self.objective, self.point, self.differences, self._second, self.walls, self.tolerance())
+
+    def _straddling(self, model: GroupLocalModel, target: float) -> Asking[Mask]:
+        """The cells whose differences were misled by a kink. One within a short difference shifts the answer little."""
+        long = self.differences.spans(model.cell_hessian) > MINOR * target
+        self.simulator.evaluations.reason = "validate: the differences may reach across a kink"
+        z = self.point.u[self.layout.index]
+        return (yield from self.differences.straddling(z, self.point.eta, long & self.simulator.exact))
 
     def _to_modes(self, target: float) -> Asking[None]:
         """The marginal likelihood's gradient holds at the groups' modes, so a few that lag go there first."""

@@ -17,6 +17,9 @@ NOISE_RUNS = 40  # Jumps are sparse, and so many runs meet about ten.
 NOISE_STEP = 0.01  # An adaptive solver changes its steps within this, and a smooth model's sixth difference is tiny.
 LOUDEST_JUMPS = 1e-3  # Above this share of the outputs' variation, a kink in most rows is the likelier cause.
 ONE_SIDED_STEP = 0.03  # Over a longer step, the bias of a one-sided mixed difference shifts the spreads.
+KINK_MISS = 0.02  # A short move that misses by this share of its effect shows a kink within the differences.
+SHORTENING = 8.0  # That move is this much shorter than they are, and so are the next ones.
+MOST_SHORTENINGS = 3  # A kink that is nearer still lies at the answer itself.
 
 # The start: start.py.
 FIRST_SPREAD = 0.3  # This share of a parameter's size lets the groups part, and still holds one with few rows.
