@@ -55,8 +55,9 @@ class Search:
     def _state(self, iterate: Iterate, spent: frozenset[Action]) -> FitState:
         errors, distance, iterations = iterate.errors, iterate.model.distance, self._method.iterations
         tolerance, must_step = self.objective.tolerance(), self._optimizer.counted and self.steps < (iterations or 0)
-        stalls = self._stalls
-        stalls.stuck |= stalls.idle_steps > TUNING.patience or self.steps + self._refusals >= self._optimizer.most_steps
+        # Beside jumps a gradient misleads, so idle steps there are less likely to end in a gain.
+        stalls, patience = self._stalls, TUNING.patience // (2 if self.objective.jumps else 1)
+        stalls.stuck |= stalls.idle_steps > patience or self.steps + self._refusals >= self._optimizer.most_steps
         state = FitState(
             tolerance=tolerance,
             estimate=iterate.estimate,
@@ -169,6 +170,7 @@ class Search:
         else:
             self._stalls.progress()
         if trial.steps:
+            objective.jumps &= trial.rise > -TUNING.near  # Far from the answer, steep curves can pass for jumps.
             objective.accept(trial)
             if decision.validate:
                 self._validated_at, self._validated_gradient = trial.z, trial.gradient

@@ -18,7 +18,7 @@ class StallDetector:
         self.idle_steps, self.stuck = 0, False
         self.tried = frozenset[Action]()  # These remedies have been tried since the last progress.
         self._gained, self._least_distance = 0.0, np.inf  # Both count from the last progress.
-        self._refused = 0.0, 0.0  # This is the length and the rise of the last step, if it was refused.
+        self._refused: list[tuple[float, float]] = []  # These are the length and rise of each step refused here.
         self._visited: deque[bytes] = deque(maxlen=TUNING.patience)
         self._least_error = np.inf  # The derivatives have had no smaller error since anything else was done.
         self._futile_renewals = 0  # So many renewals of the derivatives have not halved it.
@@ -49,8 +49,8 @@ class StallDetector:
         """Whether the loss rose as much over this short step as over a far longer one, which no smooth loss does."""
         move = trial.z - model.z
         length, promised = float(np.linalg.norm(move / model.sizes)), -float(model.gradient @ move)
-        (last_length, last_rise), self._refused = self._refused, (0.0, 0.0) if trial.steps else (length, trial.rise)
-        alike = 2 * length < last_length and last_rise / 1.5 < trial.rise < 1.5 * last_rise
+        alike = any(2 * length < longer and rise / 1.5 < trial.rise < 1.5 * rise for longer, rise in self._refused)
+        self._refused = [] if trial.steps else [*self._refused, (length, trial.rise)]
         return bool(alike and promised < 1 and trial.rise > 10 * max(promised, model.slack(move)))
 
     def count(self, model: LocalModel, trial: TrialStep, least_gain: float) -> None:
@@ -88,4 +88,4 @@ class StallDetector:
         self.forget_renewals()
 
     def after_long_step(self) -> None:
-        self.stuck, self.idle_steps, self._least_distance = False, 0, np.inf
+        self.stuck, self.idle_steps, self._least_distance, self._refused = False, 0, np.inf, []

@@ -69,7 +69,7 @@ class Influences:
             # A cluster that is fitted exactly shows nothing of its errors, so the plain variance stands for it.
             terms = np.where(left > TUNING.least_effect, sums**2 / left, w * dispersion)
             variance[chosen] = terms.sum(axis=0)
-            expected, found = _effective_count(w, w**2 / left), 3 * _effective_count(terms, terms**2)
+            expected, found = _effective_count(w, left), 3 * _effective_count(terms, 1.0)
             freedom[chosen] = np.maximum(np.minimum(expected, found), 1.0)
         return variance, freedom
 
@@ -125,5 +125,7 @@ def run_lengths(series: Array) -> Indices:
     return np.minimum(2 ** np.rint(np.log2(lengths)), max(len(series) // LEAST_CLUSTERS, 1)).astype(np.intp)
 
 
-def _effective_count(parts: Array, squares: Array) -> Array:
-    return parts.sum(axis=0) ** 2 / (squares.sum(axis=0) + 1e-300)
+def _effective_count(parts: Array, left: Array | float) -> Array:
+    """Satterthwaite's count, for parts whose squares are each enlarged by 1 / `left`."""
+    parts = parts / (parts.max(axis=0) + 1e-300)
+    return parts.sum(axis=0) ** 2 / (np.sum(parts**2 / left, axis=0) + 1e-300)
