@@ -1,0 +1,27 @@
+"""Random problems on which a fit can pass for converged while it is far from its minimum."""
+
+import pytest
+
+from lpigd_dist.bench.honesty.contest import run_draw
+
+RARE_EFFECTS = {
+    "a weak line whose height falls by many decades": 20309,
+    "a weak line whose height starts at 0, under rounding": 20512,
+    "an odd hour whose effect falls to its bound": 20590,
+}
+KINKS_IN_GROUPS = {
+    "rounding makes all differences long": 1074,
+    "a parameter without effect makes its group's differences long": 1193,
+}
+
+
+@pytest.mark.parametrize("number", RARE_EFFECTS.values(), ids=RARE_EFFECTS)
+def test_a_rare_effect_is_found_although_its_parameter_has_become_tiny(number):
+    result = run_draw(number)
+    assert result.status == "converged"
+    assert result.ratio < 1
+
+
+@pytest.mark.parametrize("number", KINKS_IN_GROUPS.values(), ids=KINKS_IN_GROUPS)
+def test_differences_across_a_kink_do_not_give_a_false_minimum(number):
+    assert run_draw(number, groups=True).fault not in ("wrong", "crashed")
