@@ -59,6 +59,7 @@ class Tuning:
     metric_power: float = 0.5  # Curvature follows the root of a direction's effect.
     least_metric: float = 0.03  # Even a direction without effect may curve.
     roughness_memory: float = 0.5  # Each older miss counts this much less, since roughness changes with theta.
+    hidden_curvature: float = 0.3  # Up to this share of a miss that noise explains may still be curvature.
     probe_bias: float = 0.15  # A fresh probe's bias may take this share of the goal.
     useful_probe: float = 0.3  # A probe that removes less of its direction's variance is limited by noise.
     dear_point: float = 20.0  # A point must be this much better than a fresh probe to be called at new nodes.

@@ -51,7 +51,7 @@ class Differences:
         self._misses: deque[Miss] = deque(maxlen=2 * CONTRASTS)
         self._geometry: Geometry | None = None
         self._first: Array | None = None  # Parameters that start at 0 and show nothing here are tried again elsewhere.
-        self._met_noise = False
+        self._met_noise, self._roughness = False, 0.0
         self._cached: tuple[tuple, Stencil] | None = None
 
     def take_over(self, z: Array, points: list[Array], nodes: Indices) -> None:
@@ -169,7 +169,7 @@ class Differences:
             self._contrasts, *split_misses(sums.root, sums.gradient, model.axes.whiten, model.newton), strict=True
         )
         misses = [Miss(*contrast, whole * unit**2, shifting * unit**2) for contrast, whole, shifting in found]
-        before = Roughness.of(self._misses, metric, noise, usual * unit**2)
+        before = Roughness.of(self._misses, metric, noise, usual * unit**2, self._roughness)
         self._follow_noise(misses, before, metric, noise)
         met = max((miss.as_noise(metric, before.whole, noise) for miss in misses), default=0.0) / unit
         met *= met < harmless
@@ -177,7 +177,8 @@ class Differences:
         self._misses += misses
         for point in self._points:
             point.new = False
-        roughness = Roughness.of(self._misses, metric, noise, usual * unit**2)
+        roughness = Roughness.of(self._misses, metric, noise, usual * unit**2, self._roughness)
+        self._roughness = roughness.whole if misses else self._roughness
         whole, shifting, spread = roughness.whole / unit**2, roughness.shifting / unit**2, reach**2 / live.sum()
         alone = 1 / (np.linalg.norm(np.vstack([model.damped_root, model.noise_root]), axis=0) + 1e-150)
         bounded = live & (np.minimum(z - space.low, space.high - z) < np.minimum(alone, sizes) * TUNING.first_step * 30)

@@ -153,8 +153,21 @@ class LongSteps:
                 z + TUNING.longest_probe * direction,
                 *(np.where(relative, z * np.exp(rates * k), z + rates * k) for k in DECADES[1:]),
             ]
-        best = yield from self._best(points)
+        # Noise can drown the slope of a curved valley, whose floor a straight move leaves.
+        floors = yield from alongside([self._on_the_floor(point) for point in points[:: len(DECADES)]])
+        best = yield from self._best([*points, *floors])
         return best is not None and self._jump(best)
+
+    def _on_the_floor(self, point: Array) -> Asking[Array]:
+        """The point once the other parameters have followed, by chord steps on the old Jacobians."""
+        left = np.inf
+        while trial := (yield from self._objective.trial(point)):
+            self._objective.jacobians.forget(trial.z)
+            before, left = left, np.sum((pull := trial.gradient @ self._follow) ** 2) / 2
+            if not TUNING.least_gain / TUNING.jacobian_accuracy < left < before / 4:
+                break
+            point = trial.z - self._follow @ pull
+        return point
 
     def _along_the_step(self) -> Asking[bool]:
         """If the last step is short in standard errors but long for a parameter, the loss has to rise beyond it."""
