@@ -169,7 +169,7 @@ class Differences:
             self._contrasts, *split_misses(sums.root, sums.gradient, model.axes.whiten, model.newton), strict=True
         )
         misses = [Miss(*contrast, whole * unit**2, shifting * unit**2) for contrast, whole, shifting in found]
-        before = Roughness.of(self._misses, metric, noise, usual * unit**2, self._roughness)
+        before = self._roughness_with(metric, noise, usual * unit**2)
         self._follow_noise(misses, before, metric, noise)
         met = max((miss.as_noise(metric, before.whole, noise) for miss in misses), default=0.0) / unit
         met *= met < harmless
@@ -177,7 +177,7 @@ class Differences:
         self._misses += misses
         for point in self._points:
             point.new = False
-        roughness = Roughness.of(self._misses, metric, noise, usual * unit**2, self._roughness)
+        roughness = self._roughness_with(metric, noise, usual * unit**2)
         self._roughness = roughness.whole if misses else self._roughness
         whole, shifting, spread = roughness.whole / unit**2, roughness.shifting / unit**2, reach**2 / live.sum()
         alone = 1 / (np.linalg.norm(np.vstack([model.damped_root, model.noise_root]), axis=0) + 1e-150)
@@ -205,6 +205,9 @@ class Differences:
         bend = TUNING.margin * np.sqrt(whole * remainder_variance(step) + shifting * drift)
         missed = np.sqrt(np.mean([miss.whole / miss.per_noise for miss in self._misses] or [0.0])) / unit
         return JacobianError(float(np.sqrt(variance)), float(bend), surprised, met, float(missed))
+
+    def _roughness_with(self, metric: Array, noise: float, usual: float) -> Roughness:
+        return Roughness.of(self._misses, metric, noise, not self._outputs.measured_noise.any(), usual, self._roughness)
 
     def _follow_noise(self, misses: list[Miss], roughness: Roughness, metric: Array, noise: float) -> None:
         """Once the oracle is known to be noisy, a miss that is mostly noise measures it again, at every node."""

@@ -44,15 +44,18 @@ class Roughness:
     noise_share: float  # This share of the noise's variance shifts the optimum. A solver's error often has little.
 
     @classmethod
-    def of(cls, misses: Sequence[Miss], metric: Array, noise: float, usual: float, earlier: float) -> "Roughness":
+    def of(
+        cls, misses: Sequence[Miss], metric: Array, noise: float, is_rounding: bool, usual: float, earlier: float
+    ) -> "Roughness":
         """A mean that soon forgets older misses. One that noise can explain counts little, and `usual` the least.
 
-        Noise can hide curvature, so the `earlier` roughness fades only slowly while a miss leaves room for it.
+        Noise can hide curvature, so the `earlier` roughness fades only slowly while a miss leaves room for it. The
+        size of rounding is known far better than that of other noise, so it is allowed to explain less.
         """
         sums, total, noisy = 1e-6 * np.array([usual, usual]), 1e-6, np.full(2, 0.01)
         for age, miss in enumerate(reversed(misses)):
             expected, from_noise = contrast_variance(miss.moves @ metric, miss.contrast), noise**2 * miss.per_noise
-            beyond = max(miss.whole - TUNING.surprising**2 * from_noise, 0.0)
+            beyond = max(miss.whole - TUNING.surprising ** (1 if is_rounding else 2) * from_noise, 0.0)
             signal = max(beyond, usual * expected)
             weight = TUNING.roughness_memory**age * (signal / (signal + from_noise + 1e-300)) ** 2
             hidden = min(TUNING.roughness_memory * earlier, TUNING.hidden_curvature * miss.whole / expected)
