@@ -42,7 +42,7 @@ class Tuning:
     )
     descent_memory: int = 10  # Gradient descent may return to the highest of this many losses, as its long steps need.
     aligned_secant: float = (
-        0.8  # Above this squared cosine of move and change, Barzilai and Borwein's long step is safe.
+        0.8  # Above this squared cosine of move and change, their ratio is the curvature along the move.
     )
     nesterov_relaxation: float = 1.05  # A measured step grows by this, in case the loss has become flatter.
     first_burst: int = 200  # SGD takes this many steps between looks, so that looking costs little.

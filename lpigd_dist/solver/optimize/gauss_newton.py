@@ -43,6 +43,19 @@ def corrected(model: Quadratic, trial: TrialStep, radius: float) -> tuple[Array,
     return trial.z + move, float(trial.rise + trial.gradient @ move + model.length(move) ** 2 / 2)
 
 
+def without_overshoot(model: Quadratic, move: Array, newton_before: Array) -> Array:
+    """Newton's step, shortened along the last `move` by the curvature that the secant over that move shows.
+
+    Gauss-Newton leaves out the curvature that large residuals add, so its steps can overshoot every time.
+    """
+    along, change = model.root @ move, model.root @ (newton_before - model.newton)
+    overlap = float(along @ change)
+    if GOOD * overlap <= along @ along or overlap**2 < TUNING.aligned_secant * (along @ along) * (change @ change):
+        return model.newton
+    step = model.newton + move * (along @ model.root @ model.newton) * (1 / overlap - 1 / (along @ along))
+    return model.space.snapped(model.z + step) - model.z
+
+
 def next_radius(radius: float, length: float, gain: float) -> float:
     """After a step of this `length`, whose decrease was `gain` times the predicted one."""
     if gain < POOR:
@@ -72,6 +85,7 @@ class GaussNewton(Optimizer):
         self.radius, self._failures = FIRST_RADIUS, 0
         self._crossing: Mask = np.zeros(1, bool)
         self._walls: tuple[Array, Array] | None = None
+        self._before: Quadratic | None = None  # The last step was taken on this model.
         self._last_move, self._limits = np.zeros(1), np.ones(1)
 
     def reset(self) -> None:
@@ -82,6 +96,10 @@ class GaussNewton(Optimizer):
         model = replace(model, sizes=model.sizes * self._limits) if self._limits.min() < 1 else model
         walls, self._walls = self._walls, None
         move = trust_region_step(model, self.radius, walls)
+        before, self._before = self._before, None
+        if before and model.distance < TUNING.near and np.array_equal(move, model.newton):
+            # A bound may cut the shortened step so that it no longer leads down.
+            move = max(without_overshoot(model, model.z - before.z, before.newton), move / 4, key=model.decrease)
         z = model.space.snapped(model.z + (move := self._guarded(model, move) if walls is None else move))
         refusal, predicted = (
             TrialStep(model.z, 0.0, model.gradient, 0),
@@ -110,7 +128,7 @@ class GaussNewton(Optimizer):
         self._crossing = self._crossing & (gain > ENOUGH)
         if gain > ENOUGH:
             self._limits = next_limits(self._limits, move / model.sizes, self._last_move, gain)
-            self._last_move = move
+            self._last_move, self._before = move, model
         return trial if gain > ENOUGH else replace(trial or refusal, steps=0)
 
     def _guarded(self, model: Quadratic, move: Array) -> Array:
