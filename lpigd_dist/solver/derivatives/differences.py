@@ -51,7 +51,7 @@ class Differences:
         self._misses: deque[Miss] = deque(maxlen=2 * CONTRASTS)
         self._geometry: Geometry | None = None
         self._first: Array | None = None  # Parameters that start at 0 and show nothing here are tried again elsewhere.
-        self._met_noise, self._roughness = False, 0.0
+        self._met_noise, self._roughness, self._noise_then = False, 0.0, 0.0
         self._cached: tuple[tuple, Stencil] | None = None
 
     def take_over(self, z: Array, points: list[Array], nodes: Indices) -> None:
@@ -178,7 +178,8 @@ class Differences:
         for point in self._points:
             point.new = False
         roughness = self._roughness_with(metric, noise, usual * unit**2)
-        self._roughness = roughness.whole if misses else self._roughness
+        if misses:
+            self._roughness, self._noise_then = roughness.whole, noise
         whole, shifting, spread = roughness.whole / unit**2, roughness.shifting / unit**2, reach**2 / live.sum()
         alone = 1 / (np.linalg.norm(np.vstack([model.damped_root, model.noise_root]), axis=0) + 1e-150)
         bounded = live & (np.minimum(z - space.low, space.high - z) < np.minimum(alone, sizes) * TUNING.first_step * 30)
@@ -207,7 +208,9 @@ class Differences:
         return JacobianError(float(np.sqrt(variance)), float(bend), surprised, met, float(missed))
 
     def _roughness_with(self, metric: Array, noise: float, usual: float) -> Roughness:
-        return Roughness.of(self._misses, metric, noise, not self._outputs.measured_noise.any(), usual, self._roughness)
+        """An earlier roughness that was found with far less noise allowed for may have been made of that noise."""
+        earlier = self._roughness * (noise < TUNING.noise_margin * self._noise_then)
+        return Roughness.of(self._misses, metric, noise, not self._outputs.measured_noise.any(), usual, earlier)
 
     def _follow_noise(self, misses: list[Miss], roughness: Roughness, metric: Array, noise: float) -> None:
         """Once the oracle is known to be noisy, a miss that is mostly noise measures it again, at every node."""

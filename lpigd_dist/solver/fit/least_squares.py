@@ -194,10 +194,9 @@ class LeastSquares(Objective[Quadratic]):
             or abs(summed.unit / before.unit - 1) > TUNING.scale_drift
         ):
             self._cuts.clear()
-        # A step stands for its gradient only while it is too short for the Jacobian to change along it.
-        if self._cuts and np.abs(model.newton / model.sizes).max() < TUNING.longest_probe:
+        if self._cuts and _is_local(model):
             model = aggregated(model, self._cuts)
-        if self.careful:
+        if self.careful and _is_local(summed.model):
             self._cuts.append((z, summed.model.newton))
         if self._step is not None:
             step, self._step = model.root @ self._step, None
@@ -274,7 +273,7 @@ class LeastSquares(Objective[Quadratic]):
         trial = TrialStep(z, there.loss - model.loss, compared.gradient)
         if not trial.rise < TUNING.wild_rise * abs(model.loss):
             self.jacobians.forget(z)
-        elif self.careful:
+        elif self.careful and _is_local(there):
             self._cuts.append((z, there.newton))
         return trial
 
@@ -324,3 +323,8 @@ class LeastSquares(Objective[Quadratic]):
 
     def _tolerance_for(self, epsilon: float) -> float:
         return float(np.sqrt(2 * epsilon / self.iterate.model.unit))
+
+
+def _is_local(model: Quadratic) -> bool:
+    """A step stands for its gradient only while it is too short for the Jacobian to change along it."""
+    return bool(np.abs(model.newton / model.sizes).max() < TUNING.longest_probe)
