@@ -1,6 +1,7 @@
 """What every part of one fit is built from."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -23,6 +24,12 @@ class FitSetting:
     @property
     def eagerness(self) -> float:
         return eagerness(self.width)
+
+    @cached_property
+    def replicates(self) -> float:
+        """How many rows share a typical row's value from the oracle. The sites may hold only a sample of the rows."""
+        counts, sampled = np.bincount(self.sites.row_line), len(self.sites.rows)
+        return float(1 + counts @ (counts - 1.0) / sampled * self.problem.rows / sampled)
 
     @property
     def has_covariance(self) -> bool:

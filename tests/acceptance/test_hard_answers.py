@@ -1,6 +1,7 @@
 """Jobs on which a fit can look finished and be wrong. Each is held to a fit on all rows."""
 
 import tracemalloc
+from itertools import product
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from scipy.optimize import least_squares, minimize
 from scipy.stats import norm
 
 import lpigd_dist as lpigd
+from lpigd_dist.bench.honesty.imperfections import printed
 from tests.acceptance.reference import (
     PARAMETERS,
     PROMISE,
@@ -333,3 +335,29 @@ def test_another_start_is_not_drawn_to_the_earlier_minimum(tmp_path):
     for start in (2.1, -2.1):
         result = lpigd.fit(wave, x, y, [start], out=tmp_path, **INLINE)
         assert result.theta == pytest.approx(least_squares(lambda theta: wave(x, theta) - y, [start]).x, abs=1e-3)
+
+
+def test_rounding_does_not_average_out_over_equal_rows():
+    x = np.repeat(inputs(20)[1], 400, axis=0)
+    y = decay(x, TRUTH) + np.random.default_rng(0).normal(0, 0.02, len(x))
+    result = lpigd.fit(lambda x, theta: decay(x, theta).round(3), x, y, PARAMETERS, **INLINE)
+    assert result.status == "stalled"
+    assert "too few digits" in result.message
+    assert on_all_rows(lambda theta: decay(x, theta) - y).distance(result.theta) < 2.5 * result.error_estimate
+
+
+@pytest.mark.parametrize(("digits", "seed"), [*product([4], range(12)), *product([6], range(3))])
+def test_rounding_does_not_hide_the_bend_of_a_narrow_valley(digits, seed):
+    """The model is Meyer's, from Moré, Garbow and Hillstrom (1981)."""
+    rng, times, truth = np.random.default_rng(seed), np.arange(50.0, 130, 5), np.array([0.0056, 6180, 345])
+
+    def model(theta):
+        return theta[0] * np.exp(theta[1] / (times + theta[2]))
+
+    y, start = model(truth) + rng.normal(0, 2.6, 16), [0.02, 4000, 250] * rng.uniform(0.9, 1.1, 3)
+    result = lpigd.fit(
+        lambda x, theta, along: printed(model(theta), digits), {"t": times}, y, start, inputs=[], along="t", on="inline"
+    )
+    best = on_all_rows(lambda theta: model(theta) - y, truth).residuals
+    excess = 13 * (np.sum((model(result.theta) - y) ** 2) / (best @ best) - 1)
+    assert excess < PROMISE**2 or (digits == 4 and result.status == "stalled")

@@ -51,12 +51,14 @@ class OracleOutputs:
             if self.link.rooted.any() or self.link.loss.scale_from == "nothing"
             else rounding * rate
         )
-        return np.hypot(
-            linked, self.measured_noise * np.minimum(self.level(z) / self.noise_level, 1.0) / self.root(lines)
-        )
+        return np.hypot(linked, self.measured_at(z) / self.root(lines))
+
+    def measured_at(self, z: Array) -> Array:
+        """(q,): noise that was measured on a poor start's huge values shrinks with them."""
+        return self.measured_noise * (np.minimum(self.level(z), self.noise_level) / self.noise_level)
 
     def level(self, z: Array) -> Array:
-        """(q,): the size of the values at z. Noise measured on a poor start's huge values shrinks with it."""
+        """(q,): the size of the values at z."""
         return np.abs(self.evaluations[z].values.data).max(axis=0) + 1e-300
 
     def per_variation(self, lines: Indices, z: Array) -> Array:

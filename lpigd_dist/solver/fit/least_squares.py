@@ -115,8 +115,7 @@ class LeastSquares(Objective[Quadratic]):
         move *= min(np.sqrt(10 * self.tolerance()), 1.0)  # At a fine tolerance even a third derivative would count.
         if (found := (yield from measure_noise(self.evaluations, nodes, self.z, move))) is None:
             return False
-        lines, level = self.evaluations.sites.lines(nodes), outputs.level(self.z)
-        before = outputs.measured_noise * np.minimum(level / outputs.noise_level, 1.0) / max(outputs.correction, 1.0)
+        lines, before = self.evaluations.sites.lines(nodes), outputs.measured_at(self.z) / max(outputs.correction, 1.0)
         outputs.set_noise(np.zeros(len(before)), self.z)
         short, noise, rounding = (
             np.sqrt(np.mean((each * outputs.root(lines)) ** 2, axis=0))
@@ -301,10 +300,11 @@ class LeastSquares(Objective[Quadratic]):
             if summed and summed.model.whiten.size
             else np.diag(1 / np.where(lengths > 0, lengths, 1.0))
         )
+        repeats = self.setting.replicates  # Equal rows share the oracle's error, so it does not average out over them.
         return SimulatorData(
             self.evaluations[z].values, jacobians, linearisation.changes, whiten, importance,
             noise=lambda lines: outputs.noise(lines, z),
-            relative_noise=summed.model.noise / np.sqrt(summed.sums.tally.count.sum()) if summed else 0.0,
+            relative_noise=summed.model.noise / np.sqrt(summed.sums.tally.count.sum() / repeats) if summed else 0.0,
             jacobian_noise=float(np.linalg.norm(linearisation.noise_root @ whiten)),
             near=self.near,
         )  # fmt: skip

@@ -119,10 +119,11 @@ class LongSteps:
             return True
         # Factors of a product that are all zero act only together.
         zeros = self._together * (z == 0)
-        moves = [zeros * 10.0**decade for decade in DECADES[::2] if np.count_nonzero(zeros) > 1]
+        moves = [zeros * 10.0**decade for decade in DECADES if np.count_nonzero(zeros) > 1]
         for move in [*moves, *[self._together * weak] * bool(not found and weak.sum() > 1)]:
             together = space.snapped(z + TUNING.longest_probe * move)
-            if (yield from self._evaluations.succeeds([(nodes, together)])) and self._shows(nodes, together).any():
+            works = yield from self._evaluations.succeeds([(self._nodes, together)])
+            if works and self._shows(self._nodes, together).any():
                 found = {j: [] for j in np.flatnonzero(move).tolist()}
                 if trial := (yield from objective.trial(together)):
                     return self._jump(trial)

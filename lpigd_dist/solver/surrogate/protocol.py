@@ -52,7 +52,7 @@ class SimulatorData:
     whiten: Array  # (p, r)
     importance: Array  # (q,): one over a typical residual.
     noise: Callable[[Indices], Array]  # This gives the oracle's (lines, q) noise at some lines.
-    relative_noise: float  # This is that noise over the residuals', as a root mean square.
+    relative_noise: float  # This is that noise over the residuals', as a root mean square, counting replicates.
     jacobian_noise: float  # The whitened Jacobian of one line carries this many times its noise.
     near: bool
 
