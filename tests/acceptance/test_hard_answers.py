@@ -191,6 +191,21 @@ def test_a_prior_leads_a_rate_out_of_a_start_at_which_rounding_hides_it():
     assert on_all_rows(lambda u: model(x, u * 1e6) - y, [0.8]).distance(result.theta / 1e6) < PROMISE
 
 
+def test_a_parameter_whose_long_probe_fails_is_not_left_to_its_prior():
+    rng = np.random.default_rng(0)
+    x = 5e4 + rng.uniform(-4, 4, (30, 1))
+
+    def model(x, theta):
+        with np.errstate(over="ignore"):
+            return theta[0] / (1 + np.exp(-theta[1] * (x[:, 0] - theta[2])))
+
+    y = model(x, [3, 1, 5e4]) * rng.lognormal(0, 0.01, len(x))
+    parameters = {"top": 4.0, "rate": 0.0, "middle": {"start": 5e4 + 0.5, "prior": {"mean": 5e4 + 1, "sd": 1.0}}}
+    result = lpigd.fit(model, x, y, parameters, transform="log", **INLINE)
+    assert result.status == "converged"
+    assert result.parameters["middle"] == pytest.approx(5e4, abs=0.05)
+
+
 def test_priors_do_not_hide_that_no_parameter_changes_the_outputs():
     rng, x = inputs(50)
     parameters = {name: {"start": 1.0, "prior": {"mean": 2.0, "sd": 1.0}} for name in "ab"}

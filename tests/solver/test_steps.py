@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.optimize import lsq_linear
 
-from lpigd_dist.solver.optimize.gauss_newton import next_limits, next_radius, trust_region_step
+from lpigd_dist.solver.optimize.gauss_newton import next_limits, next_radius, trust_region_step, without_overshoot
 from lpigd_dist.solver.optimize.lbfgs import two_loop
 from lpigd_dist.solver.optimize.models import Quadratic
 from lpigd_dist.solver.problem import Parameter, Prior
@@ -93,3 +93,10 @@ def test_only_the_parameter_that_swings_loses_its_share_of_the_region_until_it_h
     limits = next_limits(np.ones(3), np.array([1.0, 0.1, 1.0]), np.array([-1.0, -1.0, 1.0]), gain=0.3)
     assert limits == pytest.approx([1 / 3, 1, 1])
     assert next_limits(limits, np.ones(3), np.ones(3), gain=1.0) == pytest.approx([1 / 2, 1, 1])
+
+
+@pytest.mark.parametrize(("curvature", "share"), [(1.8, 1 / 1.8), (1.1, 1.0), (0.5, 1.0)])
+def test_a_step_is_shortened_by_the_curvature_that_made_the_last_one_overshoot(curvature, share):
+    free, last = np.full(2, np.inf), np.array([1.0, 0.0])
+    model = model_of(np.eye(2), np.array([curvature - 1, 0.01]), -free, free, np.ones(2))
+    assert without_overshoot(model, last, last) == pytest.approx(model.newton * [share, 1])

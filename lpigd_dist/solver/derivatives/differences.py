@@ -281,7 +281,8 @@ class Differences:
     def _calibrate(self, z: Array, watched: Indices, idle_probes: list[Array]) -> Asking[None]:
         """The first differences of the parameters that have none: at the start, or once they show an effect."""
         evaluations, noise = self._evaluations, self._outputs.noise(self._evaluations.sites.lines(watched), z)
-        woken = any(
+        # A probe that the oracle has refused has had an effect too.
+        woken = not idle_probes or any(
             (
                 np.abs(evaluations.values(watched, point) - evaluations.values(watched, z))
                 > TUNING.beyond_noise * noise

@@ -208,6 +208,8 @@ class LeastSquares(Objective[Quadratic]):
         flatness = float(1 / np.sqrt(1 - max(*self._rates, 0.0)))
         answer, remaining = z, model.distance * flatness
         share = max(*map(abs, self._rates), TUNING.jacobian_accuracy) + errors.relative_jacobian
+        # A step changes the estimated noise, and if that moves the minimum, only the next look shows how far.
+        share = max(share, TUNING.worth_a_step * self._summation.scale_shifts_answer)
         stepped = flatness * float(np.hypot(jacobian.after_step, share * model.distance))
         if model.bounded_below and not self._summation.rule.known:
             # The residuals that the step leaves set the size of a standard error there.

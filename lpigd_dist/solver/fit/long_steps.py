@@ -118,10 +118,13 @@ class LongSteps:
             objective.jacobians.restart(self._sizes.measured(resized, 10 * spans, z))
             return True
         # Factors of a product that are all zero act only together.
-        zeros = self._together * (z == 0)
+        zeros = TUNING.longest_probe * self._together * (z == 0)
         moves = [zeros * 10.0**decade for decade in DECADES if np.count_nonzero(zeros) > 1]
-        for move in [*moves, *[self._together * weak] * bool(not found and weak.sum() > 1)]:
-            together = space.snapped(z + TUNING.longest_probe * move)
+        if not found and weak.sum() > 1:
+            # So may the parameters of a term that has died out on the way from the start.
+            moves += [TUNING.longest_probe * self._together * weak, (space.start - z) * weak]
+        for move in moves:
+            together = space.snapped(z + move)
             works = yield from self._evaluations.succeeds([(self._nodes, together)])
             if works and self._shows(self._nodes, together).any():
                 found = {j: [] for j in np.flatnonzero(move).tolist()}

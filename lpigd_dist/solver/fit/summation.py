@@ -31,6 +31,13 @@ class Summation:
         self._prior_weight, self._noiseless = 1.0, np.zeros(len(self.likelihood.scale), bool)
         self._trial: tuple[Array, Array] | None = None  # This is the last trial's z, and the scale that it showed.
 
+    @property
+    def scale_shifts_answer(self) -> bool:
+        """Whether the minimum depends on the noise's scale, which is estimated along with it."""
+        rule, has_limits = self.rule, self._outputs.measured.side is not None
+        is_robust = self._outputs.link.loss.scale_from == "median"
+        return not rule.known and bool(not rule.shared or is_robust or self._space.has_prior.any() or has_limits)
+
     def at(
         self,
         z: Array,
@@ -53,15 +60,9 @@ class Summation:
                 break
             scale = self._scale(summed, values, linearisation.columns, noise)
             change, count = np.abs(np.log(scale / self.likelihood.scale)).max(), summed.sums.tally.count.sum()
-            shifts_answer = (
-                not self.rule.shared
-                or summed.sums.tally.residuals
-                or self._space.has_prior.any()
-                or self._outputs.measured.side is not None
-            )
             if (
                 change * np.sqrt(count) < max(self._setting.method.tolerance, summed.model.distance) / 10
-                if shifts_answer
+                if self.scale_shifts_answer
                 else change < TUNING.scale_drift
             ):
                 break
