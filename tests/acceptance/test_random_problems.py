@@ -9,6 +9,12 @@ RARE_EFFECTS = {
     "a weak line whose height starts at 0, under rounding": 20512,
     "an odd hour whose effect falls to its bound": 20590,
 }
+PLATEAUS = {
+    "a start of 1 that is many decades off": (32141, 2),
+    "a logarithm that runs away from a start of 1": (32344, 16),
+    "a gradient oracle's factor collapses in one long step": (32043, 2),
+    "a gradient oracle's factor reaches a bound of 0": (32407, 16),
+}
 KINKS_IN_GROUPS = {
     "rounding makes all differences long": 1074,
     "a parameter without effect makes its group's differences long": 1193,
@@ -25,3 +31,8 @@ def test_a_rare_effect_is_found_although_its_parameter_has_become_tiny(number):
 @pytest.mark.parametrize("number", KINKS_IN_GROUPS.values(), ids=KINKS_IN_GROUPS)
 def test_differences_across_a_kink_do_not_give_a_false_minimum(number):
     assert run_draw(number, groups=True).fault not in ("wrong", "crashed")
+
+
+@pytest.mark.parametrize(("number", "width"), PLATEAUS.values(), ids=PLATEAUS)
+def test_a_plateau_is_no_minimum(number, width):
+    assert run_draw(number, width=width).fault not in ("wrong", "crashed")

@@ -88,7 +88,7 @@ def best_probes(
     share = TUNING.useful_probe / (3 if tails[0] < (TUNING.surprising * goal) ** 2 else 1)
     useful = np.flatnonzero(gains > share * variances[order])
     useful = useful[np.argsort(-gains[useful])]
-    left = geometry.roughness * (np.cumsum(gains[useful][::-1])[::-1] + variances.sum() - variances[order].sum())
+    left = geometry.roughness * (np.cumsum(gains[useful][::-1])[::-1] + np.delete(variances, order).sum())
     return list(best[useful[left > goal**2][:most]])
 
 

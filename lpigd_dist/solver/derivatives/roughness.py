@@ -62,7 +62,8 @@ class Roughness:
             shown = max(beyond / expected, hidden)
             sums = sums + weight * np.array([1.0, miss.shifting / (miss.whole + 1e-300)]) * shown
             total += weight
-            noisy += np.array([miss.shifting, miss.whole]) * from_noise / (miss.whole + from_noise + 1e-300) ** 2 * 4
+            both = miss.whole + from_noise + 1e-300
+            noisy += np.array([miss.shifting, miss.whole]) / both * (from_noise / both) * 4
         return cls(sums[0] / total, sums[1] / total, min(noisy[0] / noisy[1], 1.0))
 
 

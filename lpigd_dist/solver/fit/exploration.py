@@ -11,7 +11,7 @@ from lpigd_dist.solver.space import ParameterSizes
 from lpigd_dist.solver.surrogate.sites import EMPTY, Sites
 from lpigd_dist.solver.tuning import TUNING
 
-# These decades are tried in turn. A start of 0 says nothing of a size, so only it gets the last ones.
+# These decades are tried in turn. A start of 0 or 1 says nothing of a size, so only it gets the last ones.
 DECADES, FURTHER_DECADES = (0, 1, 2, 3, 5, 8, 12), (17, 23, 30, 38, 47, 57)
 
 # This says which of some sites show an effect between the current z and another.
@@ -66,7 +66,7 @@ def other_decades(
             moved[j] = moved[j] + side * sizes.at(z)[j] * 10.0**decade if side else moved[j] / 3 / 10.0**decade
         return space.snapped(moved)
 
-    further = FURTHER_DECADES * bool(z[j] == 0 and not space.log[j])
+    further = FURTHER_DECADES * bool(z[j] == 0 or space.start[j] in (0, 1))
     for decade in (*DECADES, *further, *[abs(way)] * bool(space.log[j] and not side and abs(way) > DECADES[-1])):
         if not (yield from evaluations.succeeds([(ids, point(decade))])):
             break

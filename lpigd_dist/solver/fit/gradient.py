@@ -116,7 +116,10 @@ class GradientObjective(Objective[Scatter]):
         dead, self.obstacle = (self._level(self.z) < 1 / LARGEST) & ~self.space.has_prior, ""
 
         def shows(ids: Indices, z: Array) -> np.ndarray:
-            return np.abs(self.evaluations.values(ids, z)[:, dead]).max(axis=1) > 1 / LARGEST
+            """A change in another component counts too, since it may lead a term's factor away from zero."""
+            there, here = (self.evaluations.values(ids, each) for each in (z, self.z))
+            changed = np.abs(there - here) > TUNING.nonlinear_miss * self._level(self.z)
+            return (np.abs(there[:, dead]).max(axis=1) > 1 / LARGEST) | changed[:, ~dead].any(axis=1)
 
         if dead.any() and len(
             found := (
@@ -396,7 +399,8 @@ class GradientObjective(Objective[Scatter]):
         """(p,): on exact data the rows' gradients vanish together, so below this they count as zero."""
         values, tolerance = self.evaluations[z].values.data, self.setting.method.tolerance
         least = 1e-14 * np.sqrt(np.mean(values**2, axis=0)) * len(self.setting.problem.x) * np.sqrt(len(z)) / tolerance
-        if not self._moves:
+        # Only a short move shows how the gradients change here.
+        if not self._moves or np.abs(self._moves[-1][0] / self._sizes.at(z)).max() > TUNING.unsettled_step:
             return least
         (move, change), way = self._moves[-1], np.abs(z - self._start)
         settled = np.maximum(
