@@ -114,6 +114,8 @@ class GradientObjective(Objective[Scatter]):
     def explore(self) -> Asking[bool]:
         """A component that is zero at every node may not be at other rows, or some decades away."""
         dead, self.obstacle = (self._level(self.z) < 1 / LARGEST) & ~self.space.has_prior, ""
+        if self._hessian and self._serves():  # A parameter that fits every row exactly has no gradient either.
+            dead &= np.diag(self._hessian.matrix) * self._sizes.at(self.z) < 1 / LARGEST
 
         def shows(ids: Indices, z: Array) -> np.ndarray:
             """A change in another component counts too, since it may lead a term's factor away from zero."""

@@ -191,6 +191,7 @@ class LeastSquares(Objective[Quadratic]):
             before is None
             or len(before.weights.nodes) != len(weights.nodes)
             or abs(summed.unit / before.unit - 1) > TUNING.scale_drift
+            or (self._summation.scale_shifts_answer and summed.likelihood is not before.likelihood)
         ):
             self._cuts.clear()
         if self._cuts and _is_local(model):
@@ -205,7 +206,8 @@ class LeastSquares(Objective[Quadratic]):
         # Differences that were taken before the noise was known may be drowned in it, which shows no redundancy.
         if model.distance < 1 or not self.outputs.measured_noise.any():
             self._redundant |= bool((np.count_nonzero(model.axes.null, axis=0) > 1).any())
-        flatness = float(1 / np.sqrt(1 - max(*self._rates, 0.0)))
+        # Steps that are slow because the loss is flat lead less far in standard errors than those that chase the noise.
+        flatness = float((1 - max(*self._rates, 0.0)) ** (-1.0 if self._summation.scale_shifts_answer else -0.5))
         answer, remaining = z, model.distance * flatness
         share = max(*map(abs, self._rates), TUNING.jacobian_accuracy) + errors.relative_jacobian
         # A step changes the estimated noise, and if that moves the minimum, only the next look shows how far.
