@@ -60,6 +60,7 @@ class GradientObjective(Objective[Scatter]):
         self._cheapest: GradientWeights | None = None  # These are the first weights that were good enough for one.
         self._data: GradientData | None = None
         self._failed = ""
+        self._revived = set[tuple[int, int]]()  # These parameters have been moved over decades, to these sides.
         self._earlier: list[Array] = []  # An earlier fit has called its Hessian's nodes at these points.
         self._stepped = False  # Rows' gradients stay the same as theta moves, until they jump, as a quantile's do.
         self._seen, self._repeats = set[int](), 0  # So many trials in a row have given only gradients seen before.
@@ -139,9 +140,9 @@ class GradientObjective(Objective[Scatter]):
                 self.obstacle = (
                     f"{self.space.names[j]} has no effect here, only decades away; try bounds or another start"
                 )
-                if len(self._levels) < 2 * len(dead):
+                if (j, side) not in self._revived:
                     self.z, self._sizes, self.obstacle = points[-1], ParameterSizes.of(self.space, points[-1]), ""
-                    self._levels.append(0.0)
+                    self._revived.add((j, side))
                     return True
         if self._fades() and not (yield from self._turns_upward()):
             self.obstacle = (

@@ -26,6 +26,7 @@ class Search:
         self.steps = self._refusals = self._long_steps = 0
         self._failures = 0.0  # This counts the trials that the oracle failed, and fades with each one that it answers.
         self._stalls = StallDetector()
+        self._guessed = False  # No jump has been seen, but nothing else explains why new differences keep failing.
         self._validated_at, self._validated_gradient = objective.z, 0 * objective.z
 
     def run(self) -> Run:
@@ -55,8 +56,8 @@ class Search:
     def _state(self, iterate: Iterate, spent: frozenset[Action]) -> FitState:
         errors, distance, iterations = iterate.errors, iterate.model.distance, self._method.iterations
         tolerance, must_step = self.objective.tolerance(), self._optimizer.counted and self.steps < (iterations or 0)
-        # Beside jumps a gradient misleads, so idle steps there are less likely to end in a gain.
-        stalls, patience = self._stalls, TUNING.patience // (2 if self.objective.jumps else 1)
+        # At the edge of a jump, idle steps seldom end in a gain.
+        stalls, patience = self._stalls, TUNING.patience // (4 if self.objective.jumps and not self._guessed else 1)
         stalls.stuck |= stalls.idle_steps > patience or self.steps + self._refusals >= self._optimizer.most_steps
         state = FitState(
             tolerance=tolerance,
@@ -135,7 +136,8 @@ class Search:
                     self._stalls.after_new_noise()
                     return True
                 error = iterate.derivative_error  # Jumps are to blame only if known noise cannot explain it.
-                objective.jumps |= iterate.errors.floor < max(TUNING.clean_oracle, error / 100 * (error > 1))
+                if not objective.jumps and iterate.errors.floor < max(TUNING.clean_oracle, error / 100 * (error > 1)):
+                    objective.jumps = self._guessed = True
             if not (yield from objective.relinearise(decision.derivative_goal)):
                 return False
         # Workers that would idle do the other of the two in the same round.
@@ -164,7 +166,8 @@ class Search:
             self._stalls.stuck, self.steps = True, self.steps + self._optimizer.counted
             return self._optimizer.counted and self.steps <= (self._method.iterations or 0)
         self.steps, self._refusals = self.steps + trial.steps, self._refusals + (not trial.steps)
-        objective.jumps |= self._stalls.meets_jump(model, trial)
+        if self._stalls.meets_jump(model, trial):
+            objective.jumps, self._guessed = True, False
         if self._optimizer.quadratic:
             self._stalls.count(model, trial, TUNING.least_gain * (10 if objective.jumps else 1))
         else:

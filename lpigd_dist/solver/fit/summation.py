@@ -176,13 +176,16 @@ class Summation:
         unresolved = (
             (noise <= 1e-14 * self._outputs.sizes.level) * np.sqrt(len(self._space)) / self._setting.method.tolerance
         )
-        floor = rule.typical(TUNING.surprising * noise * clean * np.maximum(unresolved, 1.0)) + 1e-15 * signal
+        least, floor = (
+            rule.typical(TUNING.surprising * noise * clean * factor) + 1e-15 * signal
+            for factor in (1.0, np.maximum(unresolved, 1.0))
+        )
         interpolated = (own < TUNING.clean_oracle / 10 * signal) & (not summed.weights.exact)
         if interpolated.any():  # Residuals that vanish at the nodes are only the interpolant's.
             interpolated &= rule.typical(self._misfit(values, columns)) < floor + EXACT * signal
         self._noiseless = interpolated | (own <= floor * np.where(self._noiseless, 10.0, 1.0))
-        settled = np.maximum(own, floor) * np.sqrt(tally.count.sum()) / min(self._setting.method.tolerance, 1.0)
-        self._prior_weight = float(np.max(np.maximum(own, floor) / settled)) if self._noiseless.all() else 1.0
+        settled = np.maximum(own, least) * np.sqrt(tally.count.sum()) / min(self._setting.method.tolerance, 1.0)
+        self._prior_weight = float(np.max(np.maximum(own, least) / settled)) if self._noiseless.all() else 1.0
         return np.where(self._noiseless, settled, own)
 
     def _misfit(self, values: NodeTable, columns: NodeTable) -> Array:

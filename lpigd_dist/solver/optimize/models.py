@@ -245,6 +245,7 @@ class Scatter(LocalModel):
         if not self.root.ndim:
             return lambda gradient: gradient
 
+        @np.errstate(over="ignore")  # A guess that is infinitely far off only loses.
         def misalignment(inverse_root: Array, root: Array) -> float:
             """This is zero if the matrix turns every change of the gradient into the direction of its move."""
             ratios = [np.linalg.norm(y @ inverse_root) * np.linalg.norm(root @ s) / (s @ y) for s, y in pairs[-5:]]
