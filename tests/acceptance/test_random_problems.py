@@ -14,6 +14,7 @@ PLATEAUS = {
     "a logarithm that runs away from a start of 1": (32344, 16),
     "a gradient oracle's factor collapses in one long step": (32043, 2),
     "a gradient oracle's factor reaches a bound of 0": (32407, 16),
+    "three of four parameters have to move by decades together": (36369, 2),
 }
 KINKS_IN_GROUPS = {
     "rounding makes all differences long": 1074,
@@ -36,3 +37,19 @@ def test_differences_across_a_kink_do_not_give_a_false_minimum(number):
 @pytest.mark.parametrize(("number", "width"), PLATEAUS.values(), ids=PLATEAUS)
 def test_a_plateau_is_no_minimum(number, width):
     assert run_draw(number, width=width).fault not in ("wrong", "crashed")
+
+
+def test_a_loose_tolerance_does_not_stop_on_a_gentle_slope():
+    result = run_draw(35142, tolerance=0.5, width=4)
+    assert (result.status, result.fault) == ("converged", None)
+
+
+def test_a_rare_effect_that_is_found_after_validation_is_validated_too():
+    result = run_draw(36106, tolerance=0.02, width=16)
+    assert (result.status, result.fault) == ("converged", None)
+
+
+def test_a_minimum_that_moves_with_the_estimated_noise_is_followed_to_its_end():
+    result = run_draw(33188, width=8)
+    assert result.status == "converged"
+    assert result.ratio < 2.5

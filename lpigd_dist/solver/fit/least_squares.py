@@ -24,6 +24,7 @@ from lpigd_dist.solver.inference.solution import Evidence
 from lpigd_dist.solver.optimize.bundle import aggregated
 from lpigd_dist.solver.optimize.models import Quadratic
 from lpigd_dist.solver.optimize.protocol import TrialStep
+from lpigd_dist.solver.problem import Method
 from lpigd_dist.solver.setting import FitSetting
 from lpigd_dist.solver.space import ParameterSizes
 from lpigd_dist.solver.surrogate.adaptive import AdaptiveSimulator
@@ -208,7 +209,9 @@ class LeastSquares(Objective[Quadratic]):
             self._redundant |= bool((np.count_nonzero(model.axes.null, axis=0) > 1).any())
         # Steps that are slow because the loss is flat lead less far in standard errors than those that chase the noise.
         flatness = float((1 - max(*self._rates, 0.0)) ** (-1.0 if self._summation.scale_shifts_answer else -0.5))
-        answer, remaining = z, model.distance * flatness
+        # A gentle slope may steepen along a long step, so a loose tolerance does not let the fit stop on one.
+        caution = 1.0 if _is_local(model) else max(self.setting.method.tolerance / Method.tolerance, 1.0)
+        answer, remaining = z, model.distance * flatness * caution
         share = max(*map(abs, self._rates), TUNING.jacobian_accuracy) + errors.relative_jacobian
         # A step changes the estimated noise, and if that moves the minimum, only the next look shows how far.
         share = max(share, TUNING.worth_a_step * self._summation.scale_shifts_answer)

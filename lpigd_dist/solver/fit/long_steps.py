@@ -59,7 +59,17 @@ class LongSteps:
                 return True
         if self._weak.all() and not self._objective.obstacle:
             self._objective.obstacle = "no parameter changes the outputs here; try another start"
+        if self._is_mostly_flat() and not self._objective.obstacle:
+            self._objective.obstacle = "the fit is poor, and most parameters are undetermined here; try another start"
         return False
+
+    def _is_mostly_flat(self) -> bool:
+        """Whether the fit is poor and so many directions are flat that the long steps cannot have covered them."""
+        summed, axes = self._objective.summed, self._model.axes
+        assert summed
+        tally, signal = summed.sums.tally, self._objective.outputs.sizes.signal / summed.likelihood.scale
+        is_poor = tally.squares.sum() > TUNING.nonlinear_miss * tally.count @ signal**2
+        return bool(is_poor and axes.null.shape[1] > 1 and axes.unidentified.mean() >= 1 / 2)
 
     def _back_if_worse(self) -> Asking[bool]:
         """A long step uphill has to have led lower in the end."""

@@ -200,7 +200,7 @@ def _robust(setting: FitSetting, evidence: Evidence, free: PrincipalAxes, every:
     prior_root = evidence.prior_weight * setting.space.prior_rows @ every.whiten
     prior = np.sum((prior_root @ targets) ** 2, axis=0)
     # Student's quantile is for the part that the data estimates. A prior's part is known.
-    freedom = freedom * ((variance + prior) / (variance + 1e-300)).clip(1, 1e6) ** 2
+    freedom = freedom * np.maximum((variance + prior) / np.maximum(variance, prior / 1e6 + 1e-300), 1.0) ** 2
     quantile = scipy.special.stdtrit(freedom, (1 + LEVEL) / 2)
     # A few clusters can agree by chance, so the plain error sets a floor.
     least = (

@@ -37,7 +37,7 @@ class AdaptiveSurrogate:
         self._values = self._interpolant(self.sites, self._first, setting.eagerness, self._rng)
         self._interpolants, self._validation_points = [self._values], EMPTY
         self._indicators: list[Indicator] = []
-        self._scan, self._influential = Scan(self.sites), EMPTY
+        self._scan, self._influential, self._examined = Scan(self.sites), EMPTY, EMPTY
         sampled = len(self.sites) > SAMPLED_ABOVE and not len(self._values.piecewise.exact)
         self._limit = KEPT_SITES if sampled else len(self.sites)
 
@@ -64,6 +64,12 @@ class AdaptiveSurrogate:
         """For each parameter that acts at few of these lines, the site where it acts most. `effects` is (lines, p)."""
         sparse = np.median(effects, axis=0) < TUNING.sparse_effect * effects.max(axis=0)
         return np.unique(self.sites.owners(lines[effects.argmax(axis=0)[sparse]]))
+
+    def _unexamined(self, validated: bool) -> Indices:
+        """The sites of sparse effects whose neighbours are due for validation. Such an effect may be found late."""
+        due = np.setdiff1d(self._influential, self._examined) if validated else self._influential
+        self._examined = np.union1d(self._examined, due)
+        return due
 
     def _with_margin(self, indicators: list[Indicator], ratios: Array) -> list[Indicator]:
         margin = TUNING.sharp_margin if self._values.sharp else TUNING.margin
@@ -119,7 +125,7 @@ class AdaptiveGradients(AdaptiveSurrogate):
 
     def validate(self) -> bool:
         values = self._values
-        around = EMPTY if values.validated else self._scan.neighbours(self._influential, TUNING.sharp_corners, True)
+        around = self._scan.neighbours(self._unexamined(values.validated), TUNING.sharp_corners, True)
         values.add_validation_nodes(TUNING.validation_nodes)
         points = np.union1d(np.setdiff1d(around, values.wanted), values.validation_points(values.rough))
         self._validation_points = np.union1d(self._validation_points, points)
@@ -206,9 +212,7 @@ class AdaptiveSimulator(AdaptiveSurrogate):
         if not values.validated:
             values.add_validation_nodes(TUNING.validation_nodes)
             values.include(self._suspects(2 * TUNING.validation_nodes))
-        around = (
-            EMPTY if self._jacobians.validated else self._scan.neighbours(self._influential, TUNING.sharp_corners // 2)
-        )
+        around = self._scan.neighbours(self._unexamined(self._jacobians.validated), TUNING.sharp_corners // 2)
         new, rim = np.setdiff1d(values.wanted, before), np.union1d(self._jacobians.validation_points(rough), around)
         self._validation_points = np.union1d(self._validation_points, values.validation_points(rough))
         if len(new) or len(rim):

@@ -49,6 +49,8 @@ class Scan:
         An effect on one value of such an input fills no corner of a cell, so other validation points would miss it.
         Without such an input they are needed only where no residuals can be scanned, which `always` says.
         """
+        if not len(ids):
+            return EMPTY
         found, discrete = [EMPTY], [2 * fine.max() < min(len(fine), PAIR_BINS**2) for fine, _ in self._bins]
         for site in ids if always or any(discrete) else ():
             steps = np.array([np.abs(fine - fine[site]) for fine, _ in self._bins])
