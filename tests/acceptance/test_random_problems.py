@@ -15,6 +15,8 @@ PLATEAUS = {
     "a gradient oracle's factor collapses in one long step": (32043, 2),
     "a gradient oracle's factor reaches a bound of 0": (32407, 16),
     "three of four parameters have to move by decades together": (36369, 2),
+    "a steep parameter spoils another's differences": (38375, 2),
+    "calls fail on one side of a parameter, and a bound is on the other": (38392, 2),
 }
 KINKS_IN_GROUPS = {
     "rounding makes all differences long": 1074,
@@ -46,7 +48,8 @@ def test_a_loose_tolerance_does_not_stop_on_a_gentle_slope():
 
 def test_a_rare_effect_that_is_found_after_validation_is_validated_too():
     result = run_draw(36106, tolerance=0.02, width=16)
-    assert (result.status, result.fault) == ("converged", None)
+    assert result.status == "converged"
+    assert result.error < 0.25
 
 
 def test_a_minimum_that_moves_with_the_estimated_noise_is_followed_to_its_end():

@@ -58,6 +58,13 @@ class LeastSquares(Objective[Quadratic]):
         self._rates: deque[float] = deque([0.0], maxlen=2)  # Each step has left this share of itself to the next.
         self._step: Array | None = None  # This led here, if it was the model's whole step.
 
+    @property
+    def unexplained(self) -> float:
+        """The residuals' variance over that of the data."""
+        assert self.summed
+        tally, signal = self.summed.sums.tally, self.outputs.sizes.signal / self.summed.likelihood.scale
+        return float(tally.squares.sum() / (tally.count @ signal**2 + 1e-300))
+
     def take_over(self) -> None:
         points, nodes = earlier_stencil(self.evaluations, self.z, len(self.z) + 2)
         self.surrogate.include(WantedNodes(self.evaluations.called(self.z), nodes))
@@ -92,7 +99,9 @@ class LeastSquares(Objective[Quadratic]):
             self.jacobians.restart(self.jacobians.sizes)
             return True
         # Short steps fail, and seem to meet a kink, also where the sizes or the old differences have gone wrong.
-        if self._is_cramped() and (self._restarted is None or model.moved(self._restarted, model.gradient) > 1):
+        # Those can also feign a minimum at which the model is far worse than a constant.
+        is_doubtful = self._is_cramped() or self.unexplained > TUNING.wild_rise**2
+        if is_doubtful and (self._restarted is None or model.moved(self._restarted, model.gradient) > 1):
             yield from self.measure_noise()
             self._restarted = self.z
             if self.jumps and not self._cuts:

@@ -65,10 +65,7 @@ class LongSteps:
 
     def _is_mostly_flat(self) -> bool:
         """Whether the fit is poor and so many directions are flat that the long steps cannot have covered them."""
-        summed, axes = self._objective.summed, self._model.axes
-        assert summed
-        tally, signal = summed.sums.tally, self._objective.outputs.sizes.signal / summed.likelihood.scale
-        is_poor = tally.squares.sum() > TUNING.nonlinear_miss * tally.count @ signal**2
+        axes, is_poor = self._model.axes, self._objective.unexplained > TUNING.nonlinear_miss
         return bool(is_poor and axes.null.shape[1] > 1 and axes.unidentified.mean() >= 1 / 2)
 
     def _back_if_worse(self) -> Asking[bool]:

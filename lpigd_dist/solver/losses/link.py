@@ -53,9 +53,8 @@ class OutputLink:
         for j in np.flatnonzero(~self.logged & ~self.rooted):
             size, own = np.abs(y[~np.isnan(y[:, j]), j]), sigma[~np.isnan(y[:, j]), j]
             bend = np.quantile(own, 0.01) * np.median(size / own) + 1e-300
-            before, after = (
-                np.subtract(*np.quantile(np.log(each), [0.95, 0.05])) for each in (own, own / np.hypot(size, bend))
-            )
+            logs = np.log(own), np.log(own) - np.log(np.hypot(size, bend))
+            before, after = (np.subtract(*np.quantile(each, [0.95, 0.05])) for each in logs)
             knee[j] = bend if before > after + np.log(TUNING.stabilised_ratio) else 0.0
         return replace(self, knee=knee)
 

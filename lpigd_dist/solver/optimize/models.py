@@ -200,9 +200,9 @@ class Quadratic(LocalModel):
         free = scipy.linalg.lstsq(matrix / lengths, target, cond=1e-300, lapack_driver="gelsy")[0] / lengths
         if ((free >= low) & (free <= high)).all():
             return free
-        solved = scipy.optimize.lsq_linear(
-            matrix / lengths, target, (low * lengths, high * lengths), method="bvls", tol=1e-14
-        )
+        # Walls may leave a parameter no room at all, which this solver does not accept.
+        ends = low * lengths, np.maximum(high * lengths, np.nextafter(low * lengths, np.inf))
+        solved = scipy.optimize.lsq_linear(matrix / lengths, target, ends, method="bvls", tol=1e-14)
         # The solver leaves a parameter without effect anywhere, even at a far bound.
         move = np.select([solved.active_mask < 0, solved.active_mask > 0], [low, high], solved.x / lengths)
         return np.where(axes.root.any(axis=0), move, np.clip(0.0, low, high))
@@ -211,16 +211,10 @@ class Quadratic(LocalModel):
         """Levenberg and Marquardt's diagonal, with which the `free` parameters move by `radius` times their sizes."""
         _, singular, vt = np.linalg.svd((self.axes.root * self.sizes)[:, free], full_matrices=False)
         pulls = vt @ (self.gradient * self.sizes)[free]
-
-        def excess(log_damping: float) -> float:
-            return float(np.linalg.norm(pulls / (singular**2 + np.exp(log_damping))) - radius)
-
-        most = np.log(np.linalg.norm(pulls) / radius + 1e-300) + 1
-        least = most - 80  # So little is lost in the rounding of any curvature.
-        return (
-            np.exp((scipy.optimize.brentq(excess, least, most, xtol=1e-3) if excess(least) > 0 else least) / 2)
-            / self.sizes
-        )
+        # The step lengthens steadily as the damping falls, until that is lost in the rounding of any curvature.
+        logs = np.log(np.linalg.norm(pulls) / radius + 1e-250) + np.linspace(1, -79, 401)
+        lengths = np.linalg.norm(pulls / (singular**2 + np.exp(logs)[:, None]), axis=1)
+        return np.exp(np.interp(np.log(radius), np.log(lengths + 1e-300), logs) / 2) / self.sizes
 
 
 @dataclass(frozen=True, kw_only=True)
