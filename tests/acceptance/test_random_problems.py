@@ -56,3 +56,8 @@ def test_a_minimum_that_moves_with_the_estimated_noise_is_followed_to_its_end():
     result = run_draw(33188, width=8)
     assert result.status == "converged"
     assert result.ratio < 2.5
+
+
+@pytest.mark.parametrize("number", [2092, 2179])
+def test_groups_that_run_off_along_a_valley_are_not_called_converged(number):
+    assert run_draw(number, groups=True).fault not in ("wrong", "crashed")

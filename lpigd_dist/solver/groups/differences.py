@@ -48,7 +48,7 @@ class GroupDifferences:
         # The Jacobian's error in each cell is a share of itself, and a multiple of the oracle's noise.
         self.bias, self.magnified = np.zeros((2, *shape))
         self._noise, self.knows_noise = start.noise, False
-        self._used, self._longest = np.zeros(shape), np.full(shape, np.inf)  # The last steps, and a limit on the next.
+        self._used, self._longest = np.zeros(shape), np.full(shape, np.inf)  # A kink shortens the longest steps.
         self._shortenings = np.zeros(shape[0], int)
         self._response: Array | None = None  # (cells, p): the Jacobian's size, in shares of the outputs' variation.
 
@@ -222,7 +222,8 @@ class GroupDifferences:
         self.jacobian = np.where(cells[layout.row_cell, None, None], jacobian, self.jacobian)
         squares = layout.by_cell(np.einsum("nqp,nq->np", self.jacobian**2, self._per_signal**2))
         self._response = np.sqrt(squares / layout.rows_of_cell[:, None] / self.jacobian.shape[1]) + 1e-150
-        self.bias[cells], self.magnified[cells] = (bias / self.lengths(z) ** order)[cells], magnified[cells]
+        whole = self.lengths(z) ** order + 1e-300  # A longer step leaves the Jacobian wholly in doubt.
+        self.bias[cells], self.magnified[cells] = (np.minimum(bias, whole) / whole)[cells], magnified[cells]
 
     def _at_rows(self, cells: Array) -> Array:
         return cells[self._layout.row_cell, None, :]

@@ -9,6 +9,7 @@ from lpigd_dist.solver.asking import Asking
 from lpigd_dist.solver.groups.layout import listed
 from lpigd_dist.solver.groups.objective import GroupLocalModel, Point
 from lpigd_dist.solver.groups.simulator import Simulator
+from lpigd_dist.solver.groups.tuning import FAR_RUN
 from lpigd_dist.solver.tuning import TUNING
 
 # The walk's first strides are short, so as not to leap over a dip, and its last ones cover any unit.
@@ -88,12 +89,23 @@ def poorly_fitted(model: GroupLocalModel) -> Mask:
 
 
 def plateau(model: GroupLocalModel) -> str:
-    """Why the answer may be no minimum, if several parameters have no effect: each may be hiding the other's."""
+    """Why the answer may be no minimum, if several parameters have no effect, alone or together."""
     layout, space = model.layout, model.objective.space
     effects = np.einsum("cpp->cp", model.cell_hessian) * model.sizes[layout.index] ** 2
     dead = (layout.by_group(effects) < TUNING.least_effect**2) & ~space.has_prior
     if np.count_nonzero(dead.all(axis=0)) > 1:
         return f"{', '.join(space.named(dead.all(axis=0)))} change nothing here; try another start"
+    # No long steps follow a direction along which several values trade off, so it may be the way that they ran off.
+    u, start, log = model.point.u, space.start[layout.owner], space.log[layout.owner]
+    ran = np.where(log, np.abs(u - start) > np.log(FAR_RUN), (np.abs(u) > FAR_RUN * np.abs(start)) & (start != 0))
+    if ran.any() and model.inverse.outer_null.any() and len(np.unique(layout.owner[model.inverse.undetermined])) > 1:
+        names = ", ".join(space.named(np.bincount(layout.owner, ran) > 0))
+        return f"{names} ran far from the start, to where the parameters trade off; try bounds or another start"
+    # Errors of the differences alone would give such a direction a slope of about one standard error.
+    if nulls := np.count_nonzero(model.inverse.outer_null.any(axis=0)):
+        undrowned = model.hessian.inverse(~model.held, 0 * model.error, TUNING.least_effect / model.sizes)
+        if undrowned.squares(model.gradient)[0] > TUNING.surprising**2 * nulls:
+            return "the loss still falls along a direction that the differences cannot resolve; try another start"
     stuck = (np.count_nonzero(dead[:, layout.inner] & ~layout.drawn, axis=1) > 1) & poorly_fitted(model)
     names = listed(layout.grouping.column, [layout.grouping.labels[each] for each in np.flatnonzero(stuck)])
     return f"{names} fit poorly, and their parameters change nothing here; try another start" * bool(stuck.any())

@@ -8,6 +8,7 @@ LAGGING = 10.0  # A group this many times as far from its optimum as most is ste
 WAITS = 3  # With random parameters, a few groups get this many steps of their own between those of all.
 FEW = 0.25  # Up to this share of the groups cost little beside a step of all.
 VARIANCE_GROWTH = 2.0  # A wide spread that grew faster would let early steps carry groups off to other modes.
+FAR_RUN = 1e3  # A value that has changed by this factor may have run off along a valley.
 FIRST_RADIUS = 1.0  # A first step may change the parameters by their own size.
 
 # Differences: differences.py. Steps are shares of the length over which the outputs bend.
