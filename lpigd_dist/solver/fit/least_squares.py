@@ -208,8 +208,9 @@ class LeastSquares(Objective[Quadratic]):
             model = aggregated(model, self._cuts)
         if self.careful and _is_local(summed.model):
             self._cuts.append((z, summed.model.newton))
-        if self._step is not None:
-            step, self._step = model.root @ self._step, None
+        step, self._step = model.root @ (0 * z if self._step is None else self._step), None
+        # A step that is short against the derivatives' error shows only how they have changed.
+        if np.linalg.norm(step) > jacobian.now / TUNING.surprising:
             self._rates.append(
                 float(np.clip(step @ model.root @ model.newton / (step @ step + 1e-300), -1.0, TUNING.slowest_rate))
             )
