@@ -17,6 +17,8 @@ PLATEAUS = {
     "three of four parameters have to move by decades together": (36369, 2),
     "a steep parameter spoils another's differences": (38375, 2),
     "calls fail on one side of a parameter, and a bound is on the other": (38392, 2),
+    "three parameters trade off in a poor fit": (41608, 2),
+    "a gradient oracle's curvature is next to zero": (41735, 2),
 }
 KINKS_IN_GROUPS = {
     "rounding makes all differences long": 1074,

@@ -19,7 +19,7 @@ from lpigd_dist.solver.fit.objective import Iterate, Objective
 from lpigd_dist.solver.fit.warm_start import earlier_stencil
 from lpigd_dist.solver.grid.surrogate import GridGradients
 from lpigd_dist.solver.inference.solution import Evidence
-from lpigd_dist.solver.optimize.models import PrincipalAxes, Scatter
+from lpigd_dist.solver.optimize.models import PrincipalAxes, Scatter, correlations
 from lpigd_dist.solver.optimize.protocol import TrialStep
 from lpigd_dist.solver.setting import FitSetting
 from lpigd_dist.solver.space import ParameterSizes
@@ -162,10 +162,8 @@ class GradientObjective(Objective[Scatter]):
         free, every = (
             PrincipalAxes.of_hessian(matrix, chosen) for chosen in (self.space.free(answer), answer == answer)
         )
-        lengths = np.sqrt(np.abs(np.diag(matrix))) + 1e-150
-        # A correlation beyond 1 already shows a saddle, and one beside a curvature of 0 would overflow.
-        unit, inner = np.outer(lengths, lengths), np.ix_(*[self.space.free(answer)] * 2)
-        lowest = np.linalg.eigvalsh((matrix.clip(-2 * unit, 2 * unit) / unit)[inner]).min(initial=0)
+        inner = np.ix_(*[self.space.free(answer)] * 2)
+        lowest = np.linalg.eigvalsh(correlations(matrix, np.sqrt(np.abs(np.diag(matrix))))[inner]).min(initial=0)
         saddle = lowest < -TUNING.least_effect
         # Rows that are sorted by a label have lost the order in which they were measured.
         labelled = any(

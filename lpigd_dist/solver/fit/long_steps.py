@@ -64,9 +64,10 @@ class LongSteps:
         return False
 
     def _is_mostly_flat(self) -> bool:
-        """Whether the fit is poor and so many directions are flat that the long steps cannot have covered them."""
+        """Whether the fit is poor and so many parameters are undetermined that long steps cannot cover them."""
         axes, is_poor = self._model.axes, self._objective.unexplained > TUNING.nonlinear_miss
-        return bool(is_poor and axes.null.shape[1] > 1 and axes.unidentified.mean() >= 1 / 2)
+        is_wide = axes.null.shape[1] > 1 or axes.unidentified.sum() > 2
+        return bool(is_poor and is_wide and axes.unidentified.mean() >= 1 / 2)
 
     def _back_if_worse(self) -> Asking[bool]:
         """A long step uphill has to have led lower in the end."""

@@ -18,6 +18,12 @@ FLAT = 1e-7  # An eigenvalue of a Hessian with a unit diagonal has to exceed thi
 Operator = Callable[[Array], Array]
 
 
+def correlations(hessian: Array, lengths: Array) -> Array:
+    """One beyond 1 already shows a saddle, so they are cut off before a curvature near 0 makes them overflow."""
+    unit = np.outer(lengths, lengths) + 1e-300
+    return np.clip(hessian, -2 * unit, 2 * unit) / unit
+
+
 @dataclass(frozen=True)
 class PrincipalAxes:
     """The principal axes of rootᵀroot over some of the parameters."""
@@ -45,7 +51,7 @@ class PrincipalAxes:
     def of_hessian(cls, matrix: Array, chosen: Mask) -> "PrincipalAxes":
         """Directions that do not curve upwards count as null."""
         lengths = np.sqrt(np.where(np.diag(matrix) != 0, np.abs(np.diag(matrix)), 1.0))
-        values, vectors = np.linalg.eigh((matrix / np.outer(lengths, lengths))[np.ix_(chosen, chosen)])
+        values, vectors = np.linalg.eigh(correlations(matrix, lengths)[np.ix_(chosen, chosen)])
         root = np.zeros((np.count_nonzero(values > FLAT), len(chosen)))
         root[:, chosen] = (vectors[:, values > FLAT] * np.sqrt(values[values > FLAT])).T
         return cls.of(root * lengths * (np.diag(matrix) != 0), chosen)
