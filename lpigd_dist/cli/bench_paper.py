@@ -11,7 +11,7 @@ from lpigd_dist.cli.options import Json
 
 
 def paper(
-    quick: Annotated[bool, typer.Option("--quick", help="Shorter sweeps, within two minutes.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Shorter sweeps, in about two minutes.")] = False,
     out: Out = DEFAULT_OUT,
     as_json: Json = False,
 ) -> None:
